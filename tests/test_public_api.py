@@ -10,7 +10,7 @@ from support.public_api import broken, facts_of
 
 import thalweg as tw
 from thalweg import cli
-from thalweg.core.renaming import renamed, renamed_arguments, with_new_flags
+from thalweg.deprecation import renamed, renamed_arguments, with_new_flags
 
 
 def test_every_public_name_signature_and_flag_is_as_promised():

@@ -24,22 +24,22 @@ if TYPE_CHECKING:
     from thalweg.core.dispatch import auto_param_call
     from thalweg.core.probes import Probe
     from thalweg.core.seeding import seed_everything
-    from thalweg.core.storing import load, save
     from thalweg.diagnostics.curvature.eigenvalues import sharpness
     from thalweg.diagnostics.diagnose import diagnose
     from thalweg.diagnostics.landscape.compute import landscape, landscapes
     from thalweg.diagnostics.landscape.lines import Line, line
     from thalweg.diagnostics.landscape.result import Landscape
     from thalweg.engine.clipping import Clip
+    from thalweg.engine.early_stopping import Best, EarlyStopping
     from thalweg.engine.engine import Engine
     from thalweg.engine.recipe import Recipe
     from thalweg.engine.result import StepResult
     from thalweg.engine.spikes import SpikeGuard
-    from thalweg.engine.steering import Best, EarlyStopping
     from thalweg.reporting.findings import Finding, findings
     from thalweg.reporting.report import report
     from thalweg.runs.directory import RunBusyError
     from thalweg.runs.run import Run
+    from thalweg.runs.serialization import load, save
     from thalweg.runs.snapshots import Snapshots
     from thalweg.training.evaluation import evaluate
     from thalweg.training.fit import fit
@@ -91,9 +91,9 @@ __all__ = [
 
 # Imported on first use, so that `thalweg --help` does not wait for torch.
 _HOMES = {
-    "Best": "engine.steering",
+    "Best": "engine.early_stopping",
     "Clip": "engine.clipping",
-    "EarlyStopping": "engine.steering",
+    "EarlyStopping": "engine.early_stopping",
     "Engine": "engine.engine",
     "Finding": "reporting.findings",
     "Landscape": "diagnostics.landscape.result",
@@ -113,10 +113,10 @@ _HOMES = {
     "landscape": "diagnostics.landscape.compute",
     "landscapes": "diagnostics.landscape.compute",
     "line": "diagnostics.landscape.lines",
-    "load": "core.storing",
+    "load": "runs.serialization",
     "predict": "training.prediction",
     "report": "reporting.report",
-    "save": "core.storing",
+    "save": "runs.serialization",
     "seed_everything": "core.seeding",
     "sharpness": "diagnostics.curvature.eigenvalues",
 }

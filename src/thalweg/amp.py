@@ -1,16 +1,16 @@
 """Mixed precision and loss scaling, for a `Recipe` or for any PyTorch loop."""
 
 from thalweg.core.norms import all_finite
-from thalweg.engine.assembly import register_scaler
-from thalweg.engine.casting import MatMul
-from thalweg.engine.group_scaler import GroupScaler
-from thalweg.engine.precision import (
+from thalweg.engine.amp.casting import MatMul
+from thalweg.engine.amp.group_scaler import GroupScaler
+from thalweg.engine.amp.precision import (
     MixedPrecision,
     Precision,
     default_allow_list,
     default_deny_list,
 )
-from thalweg.engine.scalers import DynamicScaler, Scaler, StaticScaler
+from thalweg.engine.amp.scalers import DynamicScaler, Scaler, StaticScaler
+from thalweg.engine.build import register_scaler
 
 __all__ = [
     "DynamicScaler",

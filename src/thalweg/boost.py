@@ -3,7 +3,7 @@
 from thalweg.engine.boost.dim_reduce import DimReduce, DimReduceOptimizer
 from thalweg.engine.boost.freezing import Freeze, Freezer
 from thalweg.engine.boost.less_bn import LessBN, less_bn
-from thalweg.engine.boost.switches import Boost
+from thalweg.engine.boost.settings import Boost
 from thalweg.engine.boost.wrappers import Centralized, Lars, LarsWrapper
 
 __all__ = [

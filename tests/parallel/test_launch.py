@@ -18,8 +18,8 @@ from support.processes import SCRIPTS, Script, wait_until
 from torch import nn
 
 import thalweg as tw
-from thalweg.parallel.launch import spread
-from thalweg.parallel.shipping import dumps
+from thalweg.parallel.launch import launch
+from thalweg.parallel.pickling import dumps
 
 RANKS = Script(SCRIPTS / "ranks.py")
 
@@ -137,7 +137,7 @@ def test_what_cannot_be_copied_is_refused_with_the_way_out():
     model = nn.Linear(1, 1)
     model.lock = threading.Lock()
     with pytest.raises(TypeError, match="start the script with torchrun"):
-        spread(2, lambda ranks: model)
+        launch(2, lambda ranks: model)
 
 
 def test_an_error_stops_every_rank_with_its_own_traceback_even_while_one_sleeps():

@@ -14,10 +14,10 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import thalweg as tw
-from thalweg.core.batches import Spare
-from thalweg.data.feeds import feed_of
+from thalweg.core.batches import PaddingBatch
+from thalweg.data.selection import batch_source_for
 from thalweg.data.sharing import Share
-from thalweg.parallel.launch import spread
+from thalweg.parallel.launch import launch
 
 
 @given(st.integers(0, 40), st.integers(1, 9), st.integers(1, 2))
@@ -33,15 +33,15 @@ def batches_of(make, epochs=2):
     """Return each epoch's batches, put together again from the ranks' shares."""
 
     def work(ranks):
-        feed = feed_of(make(), seed=0, name="train", ranks=ranks)
+        feed = batch_source_for(make(), seed=0, name="train", ranks=ranks)
         read = [batch for epoch in range(epochs) for batch in feed.read(epoch)]
-        own = [[] if isinstance(batch, Spare) else batch.tolist() for batch in read]
+        own = [[] if isinstance(batch, PaddingBatch) else batch.tolist() for batch in read]
         return [
             [x for share in shares for x in share]
             for shares in zip(*ranks.gather(own), strict=True)
         ]
 
-    return spread(None, work)
+    return launch(None, work)
 
 
 class Buckets:

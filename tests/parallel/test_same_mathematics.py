@@ -217,7 +217,7 @@ def test_accumulation_sends_gradients_once_for_each_update():
             )
 
         engine = tw.Engine(mlp, loss, recipe, distributed=True)
-        engine._passes._wrapper.register_comm_hook(None, hook)
+        engine._strategy._wrapper.register_comm_hook(None, hook)
         for _ in range(2):
             engine.step(*loader(32))
         return sent

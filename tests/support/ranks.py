@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from support.processes import CONTEXT
-from thalweg.parallel.shipping import dumps
+from thalweg.parallel.pickling import dumps
 
 
 def on_ranks(size, function, timeout=120):

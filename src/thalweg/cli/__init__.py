@@ -12,8 +12,8 @@ from cyclopts import App, CycloptsError, Parameter
 from thalweg.cli import diagnostics
 from thalweg.cli.flags import RENAMED, devices_of
 from thalweg.cli.selection import ROOT, chosen_runs, one_run
-from thalweg.core.notices import say
-from thalweg.core.renaming import with_new_flags
+from thalweg.core.notices import logger
+from thalweg.deprecation import with_new_flags
 
 app = App(
     name="thalweg",
@@ -215,11 +215,11 @@ def main() -> None:
     try:
         app(with_new_flags(sys.argv[1:], RENAMED), print_error=False, exit_on_error=False)
     except CycloptsError as error:
-        say(" ".join(str(error).split("\n")))
+        logger.info(" ".join(str(error).split("\n")))
         sys.exit(2)
     except BrokenPipeError:  # as after `thalweg runs | head`; Python would flush again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (OSError, ValueError) as error:
-        say(str(error))
+        logger.info(str(error))
         sys.exit(1)

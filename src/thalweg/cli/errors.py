@@ -4,7 +4,7 @@ import traceback
 from pathlib import Path
 
 from thalweg.core.fingerprint.origin import is_library_file
-from thalweg.core.notices import say
+from thalweg.core.notices import logger
 
 
 def explain(error: BaseException, job: Path | None) -> None:
@@ -16,6 +16,8 @@ def explain(error: BaseException, job: Path | None) -> None:
         and all(map(is_library_file, sources))
     )
     if refused:
-        say(" ".join([f"{job}: {error}" if job else str(error), *getattr(error, "__notes__", ())]))
+        logger.info(
+            " ".join([f"{job}: {error}" if job else str(error), *getattr(error, "__notes__", ())])
+        )
     else:
         traceback.print_exception(error)

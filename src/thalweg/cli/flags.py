@@ -1,6 +1,6 @@
 """What the flags of several commands share."""
 
-from thalweg.core.checks import whole_number
+from thalweg.core.checks import check_int
 
 # For each command, its old flags and their successors, as in {"runs": {"--old": "--new"}}.
 RENAMED: dict[str, dict[str, str]] = {}
@@ -16,7 +16,7 @@ def devices_of(text: str | None) -> int | list[int | str] | None:
     if text is None:
         return None
     if text.strip().isdecimal():
-        return whole_number("--devices", int(text), least=1)
+        return check_int("--devices", int(text), least=1)
     if not (names := text.replace(",", " ").split()):
         raise ValueError(f"--devices takes a count or a list such as cuda:0,cuda:1, got {text!r}.")
     return [int(name) if name.isdecimal() else name for name in names]

@@ -13,7 +13,7 @@ from thalweg.cli.plan import Plan, plan_of
 from thalweg.cli.sweep import Experiment
 from thalweg.cli.text import print_table, spelled
 from thalweg.cli.user_code import beside
-from thalweg.core.notices import say
+from thalweg.core.notices import logger
 from thalweg.runs.directory import RunBusyError
 
 _TERMINATED = 143
@@ -43,10 +43,12 @@ def train_all(path: Path, experiments: Sequence[Experiment], resume: bool | str)
             gc.unfreeze()
             print_table([[t.status, t.run, t.label, t.result] for t in tasks])
     if len(tasks) > 1 and (failed := sum(task.status == "failed" for task in tasks)):
-        say(f"{failed} of {len(tasks)} experiments failed. Start the job again to retry them.")
+        logger.info(
+            f"{failed} of {len(tasks)} experiments failed. Start the job again to retry them."
+        )
     runs = Counter(task.run for task in tasks if task.run)
     for run in (run for run, count in runs.items() if count > 1):
-        say(
+        logger.info(
             f"{runs[run]} experiments share the run {run}: what tells them apart changes neither "
             "the model, the loss, the training data nor the recipe."
         )
@@ -66,7 +68,7 @@ def _work_through(tasks: Sequence[_Task], path: Path, resume: bool | str) -> Non
     gc.freeze()  # so that collecting after each experiment passes over all that is imported
     for number, task in enumerate(tasks, 1):
         if len(tasks) > 1:
-            say(f"Experiment {number} of {len(tasks)}: {task.label or 'the job as it is'}")
+            logger.info(f"Experiment {number} of {len(tasks)}: {task.label or 'the job as it is'}")
         _attempt(task, path, resume)
     if len(tasks) > 1:
         _wait_for_others(tasks, path, resume)
@@ -77,7 +79,9 @@ def _wait_for_others(tasks: Sequence[_Task], path: Path, resume: bool | str) -> 
     pause = _FIRST_PAUSE
     while busy := [task for task in tasks if task.status == "busy"]:
         if pause == _FIRST_PAUSE:
-            say(f"Other processes hold {len(busy)} of the experiments. Waiting, to take over.")
+            logger.info(
+                f"Other processes hold {len(busy)} of the experiments. Waiting, to take over."
+            )
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
         for task in busy:
@@ -91,7 +95,7 @@ def _attempt(task: _Task, path: Path, resume: bool | str) -> None:
     except RunBusyError as error:
         task.status = "busy"
         if before != "busy":
-            say(str(error))
+            logger.info(str(error))
     except (Exception, SystemExit) as error:
         # An exit by the user's code must neither end the sweep nor pass for success.
         if isinstance(error, SystemExit) and error.code == _TERMINATED:

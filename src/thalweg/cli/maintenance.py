@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from thalweg.cli.text import print_line
-from thalweg.core.notices import say
+from thalweg.core.notices import logger
 from thalweg.core.units import format_bytes
 from thalweg.runs import upkeep
 from thalweg.runs.directory import RunBusyError
@@ -76,6 +76,6 @@ def sync_runs(
             for line in sync(folder, chosen or None):
                 print_line(f"{run}: {line}")
         except (OSError, ValueError, ImportError, RunBusyError) as error:
-            say(f"{run}: {error}")
+            logger.info(f"{run}: {error}")
             done = False
     return done and sent

@@ -19,7 +19,7 @@ from thalweg.diagnostics.landscape.compute import landscape
 from thalweg.diagnostics.landscape.result import Landscape
 from thalweg.diagnostics.parts import USUAL, Options, parts_of
 from thalweg.diagnostics.stored import Result, Stored
-from thalweg.parallel.launch import spread
+from thalweg.parallel.launch import launch
 from thalweg.runs.lookup import check_root
 from thalweg.runs.snapshots import FEWEST
 
@@ -142,7 +142,7 @@ def _figure(result: Result) -> Any:
 
 def _once(write: Callable[[], None]) -> None:
     """Under torchrun, leave the writing to the first rank."""
-    spread(None, lambda ranks: ranks.by_first(write))
+    launch(None, lambda ranks: ranks.on_rank_zero(write))
 
 
 def _explained(work: Callable[[], None], code: Code) -> int:

@@ -14,16 +14,16 @@ from thalweg.cli.selection import ROOT
 from thalweg.cli.user_code import is_reference
 from thalweg.cli.values import Call, blaming, build, call_of, check_keys, convert, table_at
 from thalweg.core.losses import LOSSES
-from thalweg.core.seeding import Streams
+from thalweg.core.seeding import RNGState
 from thalweg.engine.recipe import Recipe
 from thalweg.parallel.devices import listed as listed_devices
-from thalweg.parallel.joining import is_a_rank
+from thalweg.parallel.process_group import is_a_rank
 from thalweg.runs import lookup
 from thalweg.runs.identity import Shown
 from thalweg.runs.run import Run
 from thalweg.runs.snapshots import Snapshots
 from thalweg.runs.trackers.settings import MLflow, TensorBoard
-from thalweg.training.cadence import Cadence
+from thalweg.training.checkpoint_schedule import CheckpointSchedule
 from thalweg.training.fit import fit
 
 _OPTIONS: dict[str, Any] = {
@@ -62,13 +62,13 @@ class Plan:
 
 def data_under(seed: int, data: Call) -> Any:
     """Build a job's data, so that a random split is the same at each start and in each command."""
-    with Streams().seeded(seed, "data"):
+    with RNGState().seeded(seed, "data"):
         return data()
 
 
 def loss_under(seed: int, loss: Call | str | None) -> Any:
     """Build a job's loss, which may have random weights of its own."""
-    with Streams().seeded(seed, "loss"):
+    with RNGState().seeded(seed, "loss"):
         return loss.bound() if isinstance(loss, Call) else loss
 
 
@@ -81,7 +81,7 @@ def plan_of(settings: Table) -> Plan:
     listed = listed if isinstance(listed, list) else [listed]
     hooks = [call_of(hook, "hooks", supplied=["result"]) for hook in listed]
     loss = loss_of(settings.get("loss", False))
-    with Streams().seeded("recipe"):
+    with RNGState().seeded("recipe"):
         recipe = build(Recipe, settings["recipe"], "recipe")
     options = _options(settings) | {
         "config": _config(settings, model=model, loss=loss, data=data),
@@ -125,7 +125,7 @@ def _options(settings: Table) -> Table:
             raise JobError("name", "It is blank. Leave it out to name runs after their model.")
         options["name"] = unicodedata.normalize("NFC", name)  # macOS spells é in two characters
     with blaming("checkpoint_every"):
-        Cadence(options.get("checkpoint_every", "auto"))
+        CheckpointSchedule(options.get("checkpoint_every", "auto"))
     with blaming("snapshots"):
         if isinstance(options.get("snapshots"), int):
             Snapshots(count=options["snapshots"])

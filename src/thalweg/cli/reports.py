@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from thalweg.cli.text import print_line
-from thalweg.core.notices import say
+from thalweg.core.notices import logger
 from thalweg.reporting.findings import findings
 from thalweg.reporting.report import report
 
@@ -16,5 +16,5 @@ def write_report(folders: Sequence[Path], out: Path | None = None) -> None:
         for finding in findings(folder):
             # Among several runs, the evidence and the advice are left to the page.
             text = f"{folder.resolve().name}: {finding.title}" if len(folders) > 1 else finding
-            say(f"{finding.severity.capitalize()}: {text}")
+            logger.info(f"{finding.severity.capitalize()}: {text}")
     print_line(str(path))

@@ -19,11 +19,11 @@ from thalweg.cli.selection import is_run, one_run
 from thalweg.cli.user_code import beside
 from thalweg.cli.values import Call, call_of, convert, table_at
 from thalweg.core import models
-from thalweg.core.weight_files import read_weights
-from thalweg.core.weight_series import find_checkpoints, natural
-from thalweg.data.held_out import Data
+from thalweg.data.eval_data import Data
 from thalweg.diagnostics.parts import Subject
 from thalweg.runs.run import Run
+from thalweg.weights.files import read_weights
+from thalweg.weights.series import find_checkpoints, natural
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,8 @@ def built(code: Code, source: Source) -> Iterator[tuple[Subject, Data]]:
 def _settings(code: Code, run: Run | None) -> Table:
     """Merge the job file, the flags, the arguments that the run was trained with, and --set."""
     changes = [job_file.parse_override(text) for text in code.arguments]
-    if strays := [key for key, _ in changes if key[0] not in CALLS]:
-        raise JobError("--set", f"{'.'.join(strays[0])} must start with model., data. or loss.")
+    if misplaced := [key for key, _ in changes if key[0] not in CALLS]:
+        raise JobError("--set", f"{'.'.join(misplaced[0])} must start with model., data. or loss.")
     job = {} if code.job is None else job_file.read(code.job.expanduser())
     tables = [experiment.settings for experiment in sweep.experiments(job, changes)]
     trained = {name: _as_table(run.config.get(name) if run else None) for name in CALLS}

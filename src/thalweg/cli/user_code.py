@@ -12,7 +12,7 @@ from typing import Any
 
 from thalweg.cli.job_file import JobError
 from thalweg.core.checks import suggestion
-from thalweg.core.seeding import Streams
+from thalweg.core.seeding import RNGState
 
 
 def is_reference(value: object) -> bool:
@@ -60,7 +60,7 @@ def _importing() -> Iterator[None]:
     # Cached bytecode hides an edit that keeps the size and falls in the same second.
     before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
-        with Streams().seeded("import"):  # or random globals would make each start a new run
+        with RNGState().seeded("import"):  # or random globals would make each start a new run
             yield
     finally:
         sys.dont_write_bytecode = before

@@ -8,7 +8,7 @@ from thalweg.cli import query
 from thalweg.cli.overview import Overview, facts_of, metrics_of, overview, settings_of
 from thalweg.cli.selection import runs_in
 from thalweg.cli.text import print_json, print_line, print_table, spelled
-from thalweg.core.notices import say
+from thalweg.core.notices import logger
 from thalweg.runs.part_names import worth_naming
 
 _FIGURES = 4
@@ -33,7 +33,7 @@ def list_runs(
     if as_json:
         print_json(shown)
     elif not shown:
-        say(f"No run in {root}{' passes the filters' if runs else ''}.")
+        logger.info(f"No run in {root}{' passes the filters' if runs else ''}.")
     else:
         readable = [run for run in shown if run["status"] != "unreadable"]
         metrics = sorted({name for run in readable for name in metrics_of(run)})
@@ -47,7 +47,7 @@ def list_runs(
         print_table([[_heading(name) for name in columns], *cells])
     for run in shown:
         if run["status"] == "unreadable":
-            say(run["error"])
+            logger.info(run["error"])
 
 
 def show_run(folder: Path, *, as_json: bool) -> None:

@@ -19,7 +19,7 @@ _CONTAINERS: dict[type, tuple[Flatten, Rebuild]] = REGISTERED.setdefault("batch 
 
 
 @dataclasses.dataclass(frozen=True)
-class Spare:
+class PaddingBatch:
     """Another rank's batch, on which a rank without samples keeps in step. It has no weight."""
 
     batch: Any

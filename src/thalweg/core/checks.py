@@ -55,7 +55,7 @@ def too_new(path: object, version: object, known: int, purpose: str = "open it")
     )
 
 
-def whole_number(name: str, value: object, *, least: int, most: float = math.inf) -> int:
+def check_int(name: str, value: object, *, least: int, most: float = math.inf) -> int:
     """Return `value` as an int within the inclusive bounds."""
     wanted = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
     message = f"{name} must be a whole number {wanted}, got {value!r}."
@@ -66,25 +66,24 @@ def whole_number(name: str, value: object, *, least: int, most: float = math.inf
     return int(value)
 
 
-def magnitude(name: str, value: object, *, zero: bool = True) -> float:
-    """Return `value` as a finite float that is positive, or zero if that is allowed."""
-    message = f"{name} must be a finite number {'>=' if zero else '>'} 0, got {value!r}."
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(message)
-    number = float(value)
-    if not 0 <= number < math.inf or (number == 0 and not zero):
-        raise ValueError(message)
-    return number
+def check_nonnegative(name: str, value: object) -> float:
+    """Return `value` as a finite float that is zero or more."""
+    return _finite_number(name, value, ">=")
 
 
-def fraction(name: str, value: object) -> float:
+def check_positive(name: str, value: object) -> float:
+    """Return `value` as a finite float above zero."""
+    return _finite_number(name, value, ">")
+
+
+def check_fraction(name: str, value: object) -> float:
     """Return `value` as a float from 0 up to, but not including, 1."""
-    if (number := magnitude(name, value)) >= 1:
+    if (number := check_nonnegative(name, value)) >= 1:
         raise ValueError(f"{name} must be at least 0 and below 1, got {value!r}.")
     return number
 
 
-def switch(name: str, value: object) -> bool:
+def check_bool(name: str, value: object) -> bool:
     """Return `value`, which must be a bool: the text "false" would count as true."""
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, got {value!r}.")
@@ -127,6 +126,16 @@ def known_arguments(
     needed = [p.name for p in named if p.default is p.empty and p.name not in supplied]
     if missing := [name for name in needed if name not in given]:
         raise ValueError(f"{owner} needs {' and '.join(missing)}, for which it has no default.")
+
+
+def _finite_number(name: str, value: object, relation: str) -> float:
+    message = f"{name} must be a finite number {relation} 0, got {value!r}."
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(message)
+    number = float(value)
+    if not 0 <= number < math.inf or (number == 0 and relation == ">"):
+        raise ValueError(message)
+    return number
 
 
 def _choices(names: Collection[str]) -> str:

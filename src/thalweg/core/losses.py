@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from thalweg.core.checks import magnitude
+from thalweg.core.checks import check_nonnegative, check_positive
 from thalweg.core.registry import Registry
 
 
@@ -17,14 +17,14 @@ def l2_loss(prediction: Tensor, target: Tensor | None = None) -> Tensor:
 
 def huber_loss(prediction: Tensor, target: Tensor | None = None, *, delta: float = 1.0) -> Tensor:
     """`l2_loss` for errors up to `delta`, and linear beyond (Huber, 1964)."""
-    error, delta = _error(prediction, target), magnitude("delta", delta, zero=False)
+    error, delta = _error(prediction, target), check_positive("delta", delta)
     return F.huber_loss(error, torch.zeros_like(error), reduction="none", delta=delta)
 
 
 def cosine_distance(prediction: Tensor, target: Tensor, *, epsilon: float = 0.0) -> Tensor:
     """One minus the cosine along the last axis; `epsilon` is a floor on each squared norm."""
     _same_shape(prediction, target)
-    epsilon = magnitude("epsilon", epsilon)
+    epsilon = check_nonnegative("epsilon", epsilon)
     first, second = (v.square().sum(-1).clamp(min=epsilon).sqrt() for v in (prediction, target))
     return 1 - (prediction * target).sum(-1) / (first * second)
 

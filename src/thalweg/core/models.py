@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thalweg.core.seeding import Streams
+from thalweg.core import torch_compat
+from thalweg.core.seeding import RNGState
+from thalweg.core.torch_compat import COMPILED_CHILD, children, foreach, own_buffers
 
 ModelSource = nn.Module | Callable[[], nn.Module]
 
@@ -21,7 +23,7 @@ def build(model: ModelSource, seed: int) -> nn.Module:
     wanted = "model must be an nn.Module, or a callable without arguments that returns one"
     if not callable(model):
         raise TypeError(f"{wanted}, got {type(model).__name__}.")
-    with Streams().seeded(seed, "model"):
+    with RNGState().seeded(seed, "model"):
         torch.manual_seed(seed)
         try:
             built = model()
@@ -52,24 +54,24 @@ def unwrap(model: nn.Module) -> nn.Module:
     """Return the module inside `torch.compile` and data-parallel wrappers."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
-    return unwrap(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
+    return unwrap(children(model)[COMPILED_CHILD]) if COMPILED_CHILD in children(model) else model
 
 
 def is_data_parallel(model: nn.Module) -> bool:
     """Tell whether the user has wrapped the model for data parallelism, compiled or not."""
-    outer = model._modules.get("_orig_mod", model)
+    outer = children(model).get(COMPILED_CHILD, model)
     return isinstance(outer, nn.DataParallel | nn.parallel.DistributedDataParallel)
 
 
 def is_compiled(module: nn.Module) -> bool:
     """Tell whether the module runs as compiled code, which hooks on its layers cannot steer."""
-    in_place = getattr(module, "_compiled_call_impl", None) is not None
-    return in_place or "_orig_mod" in module._modules or isinstance(module, torch.jit.ScriptModule)
+    is_wrapped = COMPILED_CHILD in children(module) or isinstance(module, torch.jit.ScriptModule)
+    return is_wrapped or getattr(module, torch_compat.COMPILED_CALL, None) is not None
 
 
 def plain_name(name: str) -> str:
     """Return the name that a tensor or layer would have if no submodule were compiled."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+    return ".".join(part for part in name.split(".") if part != COMPILED_CHILD)
 
 
 def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -94,11 +96,8 @@ def gradient_hooks(parameter: Tensor | None) -> list[tuple[str, Callable[..., An
     """
     if parameter is None or not parameter.requires_grad:
         return []
-    kinds = {
-        "register_hook": parameter._backward_hooks,
-        "register_post_accumulate_grad_hook": parameter._post_accumulate_grad_hooks,
-    }
-    return [(method, hook) for method, hooks in kinds.items() for hook in (hooks or {}).values()]
+    kinds = torch_compat.tensor_hooks(parameter)
+    return [(method, hook) for method, hooks in kinds.items() for hook in hooks.values()]
 
 
 def is_bias(name: str) -> bool:
@@ -129,7 +128,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
 def load_buffers(model: nn.Module, buffers: Mapping[str, Tensor]) -> None:
     """Load what `buffers_of` returned. A cache may since have appeared or changed its shape."""
     for prefix, module in unwrap(model).named_modules():
-        for key, current in module._buffers.items():
+        for key, current in own_buffers(module).items():
             saved = buffers.get(plain_name(f"{prefix}.{key}" if prefix else key))
             if saved is None:
                 continue
@@ -137,33 +136,42 @@ def load_buffers(model: nn.Module, buffers: Mapping[str, Tensor]) -> None:
                 current.detach().copy_(saved)
             else:
                 device = device_of(model) if current is None else current.device
-                module._buffers[key] = saved.to(device, copy=True)
+                torch_compat.set_buffers(module, {key: saved.to(device, copy=True)})
 
 
 class BufferBackup:
     """Copies of buffers and extra state, to undo a forward pass that must leave no trace."""
 
     def __init__(self, owners: list[nn.Module]) -> None:
-        self._slots = [(module, dict(module._buffers.items())) for module in owners]
+        self._slots = [(module, own_buffers(module)) for module in owners]
         self._buffers = [b for _, slots in self._slots for b in slots.values() if b is not None]
-        self._values = [buffer.detach().clone() for buffer in self._buffers]
+        self._values = _clones(self._buffers)
         self._extras = [(m, deepcopy(m.get_extra_state())) for m in owners if _has_extra_state(m)]
 
     @staticmethod
     def owners(*models: nn.Module) -> list[nn.Module]:
         """Return the modules that have such state; a hot loop can look them up once."""
         modules = (module for model in models for module in model.modules())
-        return [module for module in modules if module._buffers or _has_extra_state(module)]
+        return [module for module in modules if own_buffers(module) or _has_extra_state(module)]
 
     def restore(self) -> None:
         """Undo changes in place, and assignments of new tensors too."""
         for module, slots in self._slots:
-            for key, buffer in slots.items():
-                module._buffers[key] = buffer
+            torch_compat.set_buffers(module, slots)
         for buffer, value in zip(self._buffers, self._values, strict=True):
             buffer.data.copy_(value)
         for module, extra in self._extras:
             module.set_extra_state(deepcopy(extra))
+
+
+def _clones(tensors: list[Tensor]) -> list[Tensor]:
+    """Copy tensors with one kernel for each dtype, rather than one for each tensor."""
+    groups: dict[object, list[Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    with torch.no_grad():
+        copies = {key: iter(foreach.clone(group)) for key, group in groups.items()}
+    return [next(copies[tensor.device, tensor.dtype]) for tensor in tensors]
 
 
 def _has_extra_state(module: nn.Module) -> bool:

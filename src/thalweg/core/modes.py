@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from thalweg.core.models import unwrap
-from thalweg.core.notices import say
+from thalweg.core.notices import logger
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def training(model: nn.Module) -> Iterator[None]:
         for part in spared:
             part.eval()
         if names := [repr(name) for name, part in woken if part.training]:
-            say(
+            logger.info(
                 f"{', '.join(names)} came in eval mode, and will train in training mode. To keep a "
                 "part in eval mode, freeze it or override the model's train()."
             )

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from thalweg.core.models import parameters_in
-
-BatchNorm = nn.modules.batchnorm._BatchNorm
+from thalweg.core.torch_compat import BatchNorm, foreach
 
 
 def all_finite(tensors: Tensor | Iterable[Tensor | None]) -> bool:
@@ -18,7 +17,9 @@ def all_finite(tensors: Tensor | Iterable[Tensor | None]) -> bool:
         (True, False)
     """
     listed = [tensors] if isinstance(tensors, Tensor) else [t for t in tensors if t is not None]
-    stored = [t if t.layout is torch.strided else t.to_sparse_coo()._values() for t in listed]
+    stored = [
+        t if t.layout is torch.strided else t.to_sparse_coo().coalesce().values() for t in listed
+    ]
     flags = [tensor.isfinite().all() for tensor in stored]
     return not flags or bool(_stack(flags).all())
 
@@ -57,7 +58,7 @@ def l2_penalty(model: nn.Module) -> Tensor:
 def tensor_norms(tensors: Iterable[Tensor]) -> Tensor:
     """Return a vector of each tensor's Euclidean norm."""
     listed = list(tensors)
-    return _stack(list(torch._foreach_norm(listed)) if listed else [])
+    return _stack(list(foreach.norm(listed)) if listed else [])
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -76,7 +77,7 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
     for parameter in parameters:
         if parameter.grad is not None and parameter.grad.is_sparse:
             parameter.grad = parameter.grad.coalesce()
-            found.append(parameter.grad._values())
+            found.append(parameter.grad.detach().values())
         elif parameter.grad is not None:
             found.append(parameter.grad)
     return found

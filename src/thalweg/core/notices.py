@@ -1,6 +1,7 @@
-"""One-line messages for the person who started the job."""
+"""One-line notices and warnings for the person who started the job."""
 
 import contextlib
+import logging
 import os
 import sys
 import warnings
@@ -12,10 +13,25 @@ _PACKAGE = f"{Path(__file__).parent.parent}{os.sep}"
 _MUTED = ContextVar("muted", default=False)
 
 
-def say(message: str) -> None:
-    """Write a line to standard error, leaving standard output to the user's program."""
-    if not _MUTED.get():
-        print(f"thalweg: {printable(message)}", file=sys.stderr, flush=True)
+class _DefaultHandler(logging.Handler):
+    """Shows notices on standard error, unless the program's own logging already does."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        handlers = [*logger.handlers, *(logging.root.handlers if logger.propagate else ())]
+        streams = [getattr(h, "stream", None) for h in handlers if h.level <= record.levelno]
+        if sys.stderr not in streams:
+            print(f"thalweg: {record.getMessage()}", file=sys.stderr, flush=True)
+
+
+def _escape_unless_muted(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return not _MUTED.get()
+
+
+logger = logging.getLogger("thalweg")
+logger.setLevel(logger.level or logging.INFO)  # the program may have set a level before the import
+logger.addFilter(_escape_unless_muted)
+logger.addHandler(_DefaultHandler())
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
@@ -29,7 +45,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
 
 @contextlib.contextmanager
 def muted(silent: bool) -> Iterator[None]:
-    """Silence a block, in a process whose every message another one gives as well."""
+    """Silence a block on the ranks that would only repeat the messages of rank 0."""
     token = _MUTED.set(silent)
     try:
         yield

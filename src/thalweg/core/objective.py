@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from thalweg.core import dispatch, tallies
-from thalweg.core.batches import Spare, sample_count
+from thalweg.core import dispatch, metrics
+from thalweg.core.batches import PaddingBatch, sample_count
 from thalweg.core.fingerprint import found_in, generators_in
 from thalweg.core.losses import LOSSES
 from thalweg.core.models import device_of
-from thalweg.core.seeding import Streams
+from thalweg.core.seeding import RNGState
 
 Loss = Callable[[Any, Any], Any] | str | None
 Fetched = tuple[dict[str, float], float]  # a score's values and weight, as plain numbers
@@ -59,17 +59,17 @@ class Objective:
         mode: "train", "validate" or "test": which step method to ask.
 
     Attributes:
-        tallies: While this is a dict, it receives the torchmetrics objects that the loss returns.
-            Otherwise they are emptied after each call, or they would grow without end.
+        returned_metrics: While this is a dict, it receives the torchmetrics objects that the loss
+            returns. Otherwise they are reset after each call, or they would grow without end.
     """
 
     def __init__(self, loss: Loss, mode: str) -> None:
         self.loss = _checked(loss)
-        self.tallies: dict[str, Any] | None = None
+        self.returned_metrics: dict[str, Any] | None = None
         self._mode = mode
 
     def __call__(self, model: nn.Module, batch: Any) -> Score:
-        if isinstance(batch, Spare):
+        if isinstance(batch, PaddingBatch):
             return Score(self(model, batch.batch).values, 0.0)
         values, weight = self.unweighted(model, batch)
         return Score(values, _samples_in(batch) if weight is None else weight.detach())
@@ -93,19 +93,19 @@ class Objective:
                 f"The loss returned the keys {list(values)}, but one of them must be 'loss'."
             )
         weight = values.pop("weight", weight)
-        for name in [name for name, value in values.items() if tallies.is_tally(value)]:
-            if self.tallies is None:
+        for name in [name for name, value in values.items() if metrics.is_metric(value)]:
+            if self.returned_metrics is None:
                 values.pop(name).reset()
             else:
-                self.tallies[str(name)] = values.pop(name)
+                self.returned_metrics[str(name)] = values.pop(name)
         scalars = {str(name): _scalar(name, value) for name, value in values.items()}
         return scalars, None if weight is None else _scalar("weight", weight)
 
-    def streams(self, model: nn.Module) -> Streams:
+    def rng(self, model: nn.Module) -> RNGState:
         """Return the random streams that the model and the loss can draw from."""
-        return Streams(device_of(model), generators_in((model, self.loss)))
+        return RNGState(device_of(model), generators_in((model, self.loss)))
 
-    def companions(self, model: nn.Module) -> nn.ModuleList:
+    def aux_modules(self, model: nn.Module) -> nn.ModuleList:
         """Return the modules that the loss brings along, such as a teacher or the loss itself."""
         inside, outermost = set(model.modules()), []
         for module in found_in(self.loss, nn.Module, known={id(m): "model" for m in inside}):
@@ -218,7 +218,7 @@ def _scalars_of(output: Any) -> Any:
         for name, value in output.items()
         if name in ("loss", "weight")
         or isinstance(value, numbers.Real)
-        or tallies.is_tally(value)
+        or metrics.is_metric(value)
         or (isinstance(value, Tensor) and value.ndim == 0)
     }
 

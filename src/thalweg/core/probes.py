@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from thalweg.core import models, modes
-from thalweg.core.checks import takes_one_argument, whole_number
+from thalweg.core.checks import check_int, takes_one_argument
 
 # What the history, and the trackers that mirror it, hold without any probe.
 _COLUMNS = {
@@ -43,7 +43,7 @@ class Probe:
     every: int = 100
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "every", whole_number("every", self.every, least=1))
+        object.__setattr__(self, "every", check_int("every", self.every, least=1))
         if not takes_one_argument(self.function):
             raise TypeError(
                 f"A Probe takes a function of one argument, the model, got {self.function!r}."

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from thalweg.core.checks import switch, whole_number
+from thalweg.core.checks import check_bool, check_int
 
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
@@ -42,8 +42,8 @@ def seed_everything(seed: int | str | None = None, *, workers: bool = False) -> 
         number = secrets.randbits(32) if given is None else int(given)
     except (TypeError, ValueError, OverflowError):
         raise ValueError(f"{name} must be a whole number, got {given!r}.") from None
-    whole_number(name, number, least=0, most=MAX_SEED)
-    os.environ.update({_WORKERS: str(int(switch("workers", workers))), _SEED: str(number)})
+    check_int(name, number, least=0, most=MAX_SEED)
+    os.environ.update({_WORKERS: str(int(check_bool("workers", workers))), _SEED: str(number)})
     random.seed(number)
     np.random.seed(number)
     torch.manual_seed(number)
@@ -63,7 +63,7 @@ def has_drawn_unseeded() -> bool:
     return seed > MAX_SEED and not torch.equal(torch.get_rng_state(), unused)
 
 
-class Streams:
+class RNGState:
     """The global generators of Python, NumPy and torch, with any that the user's code holds.
 
     Args:
@@ -92,7 +92,7 @@ class Streams:
 
     def seed_globals(self, *key: int | str) -> None:
         """Like `seed`, but let the held generators run on."""
-        Streams(self._device).seed(*key)
+        RNGState(self._device).seed(*key)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position of every stream, as tensors and plain values."""

@@ -13,7 +13,7 @@ class Settings:
     without orphaning old runs. For the same reason, a default can never change.
     """
 
-    def _settle(self, **values: Any) -> None:
+    def _set(self, **values: Any) -> None:
         for name, value in values.items():
             object.__setattr__(self, name, value)
 

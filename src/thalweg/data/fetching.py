@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
-from thalweg.core.seeding import Streams
+from thalweg.core.seeding import RNGState
 from thalweg.data.sharing import Share
 from thalweg.data.workers import Source, one_thread
+from thalweg.parallel.context import DistContext
 from thalweg.parallel.lockstep import NOTHING
-from thalweg.parallel.ranks import Ranks
 
 
 class Key(NamedTuple):
@@ -31,10 +31,10 @@ def announce_epoch(epoch: int, *listeners: Any) -> None:
 class Fetcher(Source, data.Dataset[Any]):
     """A dataset of whole batches. Its index is a key for the random streams, and the indices."""
 
-    def __init__(self, loader: data.DataLoader[Any], streams: Streams, share: Share) -> None:
-        super().__init__(loader, streams, share)
+    def __init__(self, loader: data.DataLoader[Any], rng: RNGState, share: Share) -> None:
+        super().__init__(loader, rng, share)
         self._batched = loader.batch_sampler is not None
-        self._salt = Ranks(rank=share.rank).salt
+        self._salt = DistContext(rank=share.rank).salt
         self._epoch: int | None = None
         stacks = self._batched and self._collate is data.default_collate
         self._columns = _columns(self._dataset) if stacks else None
@@ -49,10 +49,10 @@ class Fetcher(Source, data.Dataset[Any]):
             return [tensor.index_select(0, chosen.to(tensor.device)) for tensor in tensors]
         if key.epoch != self._epoch:  # here, so that persistent workers hear of it too
             self._epoch = key.epoch
-            self._streams.seed(key.seed, "epoch", key.epoch)
+            self._rng.seed(key.seed, "epoch", key.epoch)
             announce_epoch(key.epoch, self._dataset)
         # An item that is a whole batch must come out alike on all ranks, which then cut it.
-        self._streams.seed("batch", *key, *(self._salt if self._batched else ()))
+        self._rng.seed("batch", *key, *(self._salt if self._batched else ()))
         with one_thread():
             if not self._batched:
                 return self._share.of_collated(self._collate(self._dataset[indices]))

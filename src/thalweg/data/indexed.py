@@ -4,20 +4,20 @@ from collections.abc import Generator, Iterator
 from itertools import islice
 from typing import Any
 
-from thalweg.data.feed import Feed
+from thalweg.data.batch_source import BatchSource
 from thalweg.data.fetching import Fetcher, Key
 from thalweg.data.order import Order
 from thalweg.data.workers import end_workers, loader_of
 
 
-class IndexedFeed(Feed):
+class IndexedSource(BatchSource):
     """Sends a key with each batch's indices, from which whoever loads it seeds the streams."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._order = Order(self.loader, self._seed)
         self._requests = _Requests()
-        self._fetcher = Fetcher(self.loader, self.streams, self._share)
+        self._fetcher = Fetcher(self.loader, self.rng, self._share)
         self._batches = None  # with nothing to do, a DataLoader would only slow small steps
         if self.loader.num_workers or self.loader.pin_memory:
             self._batches = loader_of(self._fetcher, self.loader, self._seed, self._requests)

@@ -10,7 +10,7 @@ import torch
 from torch.utils import data
 
 from thalweg.core.fingerprint import generators_in
-from thalweg.core.seeding import Streams
+from thalweg.core.seeding import RNGState
 from thalweg.data.fetching import announce_epoch
 
 _CHUNK = 256  # batches drawn for each swap of the random streams
@@ -42,8 +42,8 @@ class Order:
             self._samplers.append(inner)
         held = generators_in((self._sampler, self._generator), known={id(loader.dataset): "data"})
         self._remembers = bool(held) or not set(map(type, self._samplers)) <= _MEMORYLESS
-        self._streams = Streams(held=held)
-        self._initial = self._streams.state_dict()
+        self._rng = RNGState(held=held)
+        self._initial = self._rng.state_dict()
         self._released = 0
         self._rewind()
 
@@ -86,7 +86,7 @@ class Order:
         return bool(chunk)
 
     def _sample(self, epoch: int) -> Iterator[Any]:
-        self._streams.seed_globals(self._seed, "order", epoch)
+        self._rng.seed_globals(self._seed, "order", epoch)
         announce_epoch(epoch, *self._samplers)
         if self._generator is not None:
             # The draw that DataLoader makes for its workers, so the order is a plain loop's.
@@ -95,10 +95,10 @@ class Order:
 
     @contextmanager
     def _own_streams(self) -> Iterator[None]:
-        with self._streams.preserved():
-            self._streams.load_state_dict(self._state)
+        with self._rng.preserved():
+            self._rng.load_state_dict(self._state)
             yield
-            self._state = self._streams.state_dict()
+            self._state = self._rng.state_dict()
 
 
 def index_sampler(loader: data.DataLoader[Any]) -> Any:

@@ -8,13 +8,14 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from thalweg.core.notices import say
-from thalweg.data.feed import Feed
+from thalweg.core import torch_compat
+from thalweg.core.notices import logger
+from thalweg.data.batch_source import BatchSource
 from thalweg.data.fetching import Key, announce_epoch
 from thalweg.data.sharing import WHOLE
 
 
-class ReplayedFeed(Feed):
+class ReplayedSource(BatchSource):
     """Runs the loader's own iteration, which can reach a position only by passing the others.
 
     Nothing is known of what it does to a batch, so every rank loads all of it and cuts its share.
@@ -23,7 +24,7 @@ class ReplayedFeed(Feed):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         if self.loader.persistent_workers:
-            say(
+            logger.info(
                 f"The {self._name} loader has an iteration of its own, so it gets new workers in "
                 "each epoch: persistent ones would keep random streams that no checkpoint holds."
             )
@@ -43,21 +44,21 @@ class ReplayedFeed(Feed):
         self.divides_itself = True
         lengths = self._ranks.gather(self.length)
         self.length = None if None in lengths else max(filter(None, lengths), default=0)
-        say(
+        logger.info(
             f"The {self._name} loader gives each rank other batches, so they are not split: each "
             f"step takes one from each of the {self._ranks.size} ranks."
         )
 
     def _read(self, epoch: int, start: int, stop: int | None) -> Generator[Any]:
         loader = copy.copy(self.loader)
-        loader._iterator = None
-        self.streams.seed(self._seed, "epoch", epoch)
+        torch_compat.forget_workers(loader)
+        self.rng.seed(self._seed, "epoch", epoch)
         announce_epoch(epoch, loader.sampler, loader.dataset)
         batches = iter(loader)
         for position in islice(count(), stop):
             # Ranks start alike, since a loader may shuffle all samples before it takes its own.
             salt = self._ranks.salt if self.divides_itself and position else ()
-            self.streams.seed("batch", *Key(self._seed, epoch, position), *salt)
+            self.rng.seed("batch", *Key(self._seed, epoch, position), *salt)
             try:
                 batch = next(batches)
             except StopIteration:

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from thalweg.core.checks import whole_number
+from thalweg.core.checks import check_int
 from thalweg.core.seeding import MAX_SEED
-from thalweg.data.feeds import feed_of
+from thalweg.data.selection import batch_source_for
 
 
 class ResumableLoader:
@@ -31,17 +31,17 @@ class ResumableLoader:
     """
 
     def __init__(self, loader: DataLoader[Any], *, seed: int = 0) -> None:
-        self._seed = whole_number("seed", seed, least=0, most=MAX_SEED)
-        self._feed = feed_of(loader, seed=self._seed, name="data")
+        self._seed = check_int("seed", seed, least=0, most=MAX_SEED)
+        self._source = batch_source_for(loader, seed=self._seed, name="data")
         self.epoch = 0
         self.batch = 0
 
     def __len__(self) -> int:
-        return len(self._feed.loader)
+        return len(self._source.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        with closing(self._feed.read(self.epoch, self.batch)) as batches:
-            for batch in self._feed.unnoticed(batches):
+        with closing(self._source.read(self.epoch, self.batch)) as batches:
+            for batch in self._source.unnoticed(batches):
                 self.batch += 1
                 yield batch
         self.epoch, self.batch = self.epoch + 1, 0
@@ -49,7 +49,7 @@ class ResumableLoader:
     def state_dict(self) -> dict[str, Any]:
         """Return the position, with the state of an iterable dataset that has a `state_dict`."""
         position = {"seed": self._seed, "epoch": self.epoch, "batch": self.batch}
-        return position | ({"stream": state} if (state := self._feed.state_dict()) else {})
+        return position | ({"stream": state} if (state := self._source.state_dict()) else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to a position, from which the next iteration starts."""
@@ -59,4 +59,4 @@ class ResumableLoader:
                 f"seed={self._seed}. Make it with the same seed."
             )
         self.epoch, self.batch = state["epoch"], state["batch"]
-        self._feed.load_state_dict(state.get("stream"))
+        self._source.load_state_dict(state.get("stream"))

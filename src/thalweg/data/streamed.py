@@ -11,9 +11,9 @@ import torch
 from torch.utils import data
 
 from thalweg.core import tensor_files
-from thalweg.core.notices import say
-from thalweg.core.seeding import Streams
-from thalweg.data.feed import Feed
+from thalweg.core.notices import logger
+from thalweg.core.seeding import RNGState
+from thalweg.data.batch_source import BatchSource
 from thalweg.data.fetching import Key, announce_epoch
 from thalweg.data.sharing import Share
 from thalweg.data.workers import Source, end_workers, loader_of, one_thread
@@ -38,7 +38,7 @@ class _Division:
     collating: tuple[int | str, ...] = ()
 
 
-class StreamedFeed(Feed):
+class StreamedSource(BatchSource):
     """Goes on through the dataset's `state_dict` if it has one, and otherwise reads up to there."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -91,7 +91,7 @@ class StreamedFeed(Feed):
         self._division = _Division(whole, own, self._ranks.salt, self._ranks.salt)
         self.divides_itself = True
         self.length = None  # its len() may be a rank's or all's
-        say(
+        logger.info(
             f"The {self._name} dataset gives each rank other samples, so it is taken to divide "
             "them among the ranks itself."
         )
@@ -125,7 +125,7 @@ class StreamedFeed(Feed):
         turn = (place["worker"] + 1) % max(loader.num_workers, 1) if midway else 0
         if running is None:
             given = {} if is_live and not loader.num_workers else cursors
-            reader = _Reader(loader, self.streams, self._division, self._seed, self._initial)
+            reader = _Reader(loader, self.rng, self._division, self._seed, self._initial)
             reader.cursors, reader.turn = dict(given), turn
             end_workers(self._latest)
             self._latest = running = loader_of(reader, loader, self._seed)
@@ -140,12 +140,12 @@ class _Reader(Source, data.IterableDataset[Any]):
     def __init__(
         self,
         loader: data.DataLoader[Any],
-        streams: Streams,
+        rng: RNGState,
         division: _Division,
         seed: int,
         initial: Any,
     ) -> None:
-        super().__init__(loader, streams, division.share)
+        super().__init__(loader, rng, division.share)
         self._division, self._seed, self._initial = division, seed, initial
         self._drop_last, self._workers = loader.drop_last, loader.num_workers
         self._worker = 0
@@ -178,11 +178,11 @@ class _Reader(Source, data.IterableDataset[Any]):
 
     def _batches(self, epoch: int, cursor: Cursor | None) -> Iterator[Any]:
         # Held generators run on alike everywhere: they may shuffle what is then dealt out.
-        self._streams.seed(self._seed, "epoch", epoch)
+        self._rng.seed(self._seed, "epoch", epoch)
         announce_epoch(epoch, self._dataset)
         if cursor is not None:
             _load(self._dataset, cursor["state"])
-            self._streams.load_held(cursor["held"])
+            self._rng.load_held(cursor["held"])
         has_ended, size = bool(cursor and cursor["ended"]), self._division.batch_size
         cursor, samples = cursor or self._cursor(epoch, 0), iter(self._dataset)
         for number in count(cursor["batches"] if cursor else 0):
@@ -203,20 +203,20 @@ class _Reader(Source, data.IterableDataset[Any]):
         # Ranks start alike, since a dataset may shuffle all samples before it takes its own.
         salt = self._division.reading if number else ()
         worker = ("worker", self._worker) if self._worker else ()
-        self._streams.seed_globals("batch", *Key(self._seed, epoch, number), *worker, *salt)
+        self._rng.seed_globals("batch", *Key(self._seed, epoch, number), *worker, *salt)
 
     def _collated(self, chunk: list[Any], key: Key) -> Any:
         if self._division.batch_size is None:
             return self._share.of_collated(self._collate(chunk[0]))
         own = self._share.of(chunk)
         if salt := self._division.collating:  # samples may be drawn alike, but masks must not be
-            self._streams.seed_globals("collate", *key, self._worker, *salt)
+            self._rng.seed_globals("collate", *key, self._worker, *salt)
         return self._collate(own) if isinstance(own, list) else own
 
     def _cursor(self, epoch: int, batches: int) -> Cursor | None:
         if self._initial is None:
             return None
-        state, held = copy.deepcopy(self._dataset.state_dict()), self._streams.held_states()
+        state, held = copy.deepcopy(self._dataset.state_dict()), self._rng.held_states()
         return {"epoch": epoch, "batches": batches, "state": state, "held": held, "ended": False}
 
 

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from thalweg.core.seeding import Streams
+from thalweg.core import torch_compat
+from thalweg.core.seeding import RNGState
 from thalweg.data.sharing import Share
 
 _POLL = 1.0  # seconds between a worker's looks at the process that it loads for
@@ -20,11 +21,11 @@ _POLL = 1.0  # seconds between a worker's looks at the process that it loads for
 class Source:
     """The user's dataset and functions, as a worker gets them."""
 
-    def __init__(self, loader: data.DataLoader[Any], streams: Streams, share: Share) -> None:
+    def __init__(self, loader: data.DataLoader[Any], rng: RNGState, share: Share) -> None:
         self._dataset: Any = loader.dataset
         self._collate = loader.collate_fn
         self._worker_init = loader.worker_init_fn
-        self._streams, self._share = streams, share
+        self._rng, self._share = rng, share
         self._owner = os.getpid()
         self._is_shipped = share.rank > 0
 
@@ -39,7 +40,7 @@ class Source:
     def __getstate__(self) -> Any:
         if not self._is_shipped:
             return vars(self)
-        from thalweg.parallel.shipping import dumps  # a spawned worker cannot import such classes
+        from thalweg.parallel.pickling import dumps  # a spawned worker cannot import such classes
 
         return dumps(vars(self))
 
@@ -69,10 +70,7 @@ def loader_of(
 
 def end_workers(loader: data.DataLoader[Any] | None) -> None:
     """End a loader's persistent workers, if it has any. It would start new ones."""
-    if loader is not None and loader._iterator is not None:
-        iterator: Any = loader._iterator
-        loader._iterator = None
-        iterator._shutdown_workers()
+    torch_compat.forget_workers(loader)()
 
 
 @contextmanager

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from thalweg.core import files, models, modes
-from thalweg.core.notices import say
+from thalweg.core.notices import logger
 from thalweg.core.objective import Loss
-from thalweg.data.held_out import Data
+from thalweg.data.eval_data import Data
 from thalweg.diagnostics.curvature.results import Spectrum
 from thalweg.diagnostics.landscape.lines import Line
 from thalweg.diagnostics.landscape.result import Landscape
@@ -17,9 +17,9 @@ from thalweg.diagnostics.landscape.study import digest_of
 from thalweg.diagnostics.landscape.waypoints import NoPlaneError
 from thalweg.diagnostics.parts import INAPPLICABLE, USUAL, Options, Part, Subject, parts_of
 from thalweg.diagnostics.stored import Result, Stored
+from thalweg.parallel.context import DistContext
 from thalweg.parallel.devices import Devices
-from thalweg.parallel.launch import spread
-from thalweg.parallel.ranks import Ranks
+from thalweg.parallel.launch import launch
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.run import Run
 
@@ -98,11 +98,11 @@ def measure(
     subject: Subject, parts: Sequence[Part], stored: Stored, devices: Devices
 ) -> dict[str, Result]:
     """Return each part that applies, from the store or else freshly measured into it."""
-    return spread(devices, partial(_measure_all, subject, parts, stored))
+    return launch(devices, partial(_measure_all, subject, parts, stored))
 
 
 def _measure_all(
-    subject: Subject, parts: Sequence[Part], stored: Stored, ranks: Ranks
+    subject: Subject, parts: Sequence[Part], stored: Stored, ranks: DistContext
 ) -> dict[str, Result]:
     found = {part.key: _Task(subject, part, stored, ranks).result() for part in parts}
     return {key: result for key, result in found.items() if result is not None}
@@ -115,21 +115,21 @@ class _Task:
     subject: Subject
     part: Part
     stored: Stored
-    ranks: Ranks
+    ranks: DistContext
 
     def result(self) -> Result | None:
         part, ranks, started = self.part, self.ranks, time.monotonic()
         try:
-            inputs, is_stored = ranks.by_first(self._look_up)
+            inputs, is_stored = ranks.on_rank_zero(self._look_up)
             if is_stored:
                 return self.stored.get(part.kind, part.name)
             found = self._compute()
         except INAPPLICABLE as error:
-            say(f"{part.title} is left out. {error}")
-            ranks.by_first(partial(self._note, error))
+            logger.info(f"{part.title} is left out. {error}")
+            ranks.on_rank_zero(partial(self._note, error))
             return None
-        ranks.by_first(partial(self._store, found, inputs))
-        say(f"{part.title}: {_summary(found)}, in {time.monotonic() - started:.1f} s.")
+        ranks.on_rank_zero(partial(self._store, found, inputs))
+        logger.info(f"{part.title}: {_summary(found)}, in {time.monotonic() - started:.1f} s.")
         return found
 
     def _look_up(self) -> tuple[str, bool]:
@@ -145,7 +145,7 @@ class _Task:
     def _compute(self) -> Result:
         part, ranks = self.part, self.ranks
         if part.kind in ("spectrum", "embedding"):
-            return ranks.by_first(partial(part.compute, devices=ranks.device))
+            return ranks.on_rank_zero(partial(part.compute, devices=ranks.device))
         # Without devices, a landscape shares its points among the ranks that are there already.
         devices = ranks.device if ranks.size == 1 else None
         return part.compute(devices=devices, store=self.stored.unfinished(part.kind, part.name))
@@ -154,7 +154,7 @@ class _Task:
         kind, name = self.part.kind, self.part.name
         cleaned = isinstance(error, NoPlaneError) and not self.subject.snapshots
         if cleaned and self.stored.path(kind, name).is_file():
-            say("The stored one stays, since it cannot be measured again.")
+            logger.info("The stored one stays, since it cannot be measured again.")
         else:
             self.stored.put(kind, name, None, note=str(error))
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from thalweg.core.checks import known_name, unknown, whole_number
+from thalweg.core.checks import check_int, known_name, unknown
 from thalweg.core.models import unwrap
 from thalweg.core.objective import Loss, Objective
-from thalweg.data.held_out import Data, draw_samples
+from thalweg.data.eval_data import Data, draw_samples
 from thalweg.diagnostics.curvature.graphs import NoCurvatureError
 from thalweg.diagnostics.curvature.spectrum import spectrum
 from thalweg.diagnostics.embedding.compute import embed
@@ -73,9 +73,9 @@ class Options:
     progress: bool = True
 
     def __post_init__(self) -> None:
-        whole_number("size", self.size, least=3, most=256)  # a line takes no pair
+        check_int("size", self.size, least=3, most=256)  # a line takes no pair
         of_landscapes.Options(**self.for_planes, progress=self.progress)
-        whole_number("spectrum_samples", self.spectrum_samples, least=1)
+        check_int("spectrum_samples", self.spectrum_samples, least=1)
 
     @property
     def for_planes(self) -> dict[str, Any]:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from thalweg.core.checks import known_name, magnitude
+from thalweg.core.checks import check_positive, known_name
 from thalweg.core.norms import global_norm, gradients_of, tensor_norms, wide_norm
 from thalweg.core.settings import Settings
+from thalweg.core.torch_compat import foreach
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ class Clip(Settings):
     by: str = "global_norm"
 
     def __post_init__(self) -> None:
-        self._settle(
-            limit=magnitude("clip", self.limit, zero=False),
+        self._set(
+            limit=check_positive("clip", self.limit),
             by=known_name("kind of clipping", self.by, ("global_norm", "tensor_norm", "value")),
         )
 
@@ -52,12 +53,12 @@ def apply_clip(clip: Clip, grads: list[Tensor], norm: float) -> None:
     if norm <= clip.limit:  # then no tensor and no entry exceeds it either
         return
     if clip.by == "value":
-        torch._foreach_clamp_min_(grads, -clip.limit)
-        torch._foreach_clamp_max_(grads, clip.limit)
+        foreach.clamp_min_(grads, -clip.limit)
+        foreach.clamp_max_(grads, clip.limit)
     elif clip.by == "global_norm":
-        torch._foreach_mul_(grads, clip.limit / (norm if norm < math.inf else wide_norm(grads)))
+        foreach.mul_(grads, clip.limit / (norm if norm < math.inf else wide_norm(grads)))
     elif norm < math.sqrt(min(torch.finfo(grad.dtype).max for grad in grads)):
         factors = clip.limit / tensor_norms(grads).clamp(min=clip.limit)
-        torch._foreach_mul_(grads, factors.unbind())
+        foreach.mul_(grads, factors.unbind())
     else:  # a tensor's squares may overflow
-        torch._foreach_mul_(grads, [clip.limit / max(wide_norm([g]), clip.limit) for g in grads])
+        foreach.mul_(grads, [clip.limit / max(wide_norm([g]), clip.limit) for g in grads])

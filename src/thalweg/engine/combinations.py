@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from thalweg.core.settings import fields_of
-from thalweg.engine import assembly
+from thalweg.engine import build
 from thalweg.optim.catalogue import factory_of
 from thalweg.optim.layerwise import LARS, Fromage, Lamb
 from thalweg.optim.noisy import DPSGD
@@ -21,10 +21,10 @@ _OF_THE_OPTIMIZER = ("optimizer", "lr", "weight_decay", "optimizer_args", "sched
 
 def check_combinations(recipe: Recipe) -> None:
     """Raise if the recipe asks for things that exclude each other."""
-    boost, factory = assembly.boost_of(recipe), factory_of(recipe.optimizer)
+    boost, factory = build.boost_of(recipe), factory_of(recipe.optimizer)
     given = set(fields_of(recipe, defaults=False))
     given |= {name for name in ("less_bn", "grad_freeze", "adasum") if getattr(boost, name)}
-    if assembly.scaler_name(recipe) != "none":
+    if build.scaler_name(recipe) != "none":
         given.add("a loss scaler, which float16 brings")
 
     def refuse(subject: str, others: Iterable[str], reason: str) -> None:
@@ -38,7 +38,7 @@ def check_combinations(recipe: Recipe) -> None:
         refuse("decay_groups=False", ["no_decay"], "it adds to them, so it needs decay_groups=True")
     if callable(recipe.schedule):
         refuse("A schedule that is a function", ["lr"], "it returns the rate itself")
-    if not assembly.has_decay(recipe):
+    if not build.has_decay(recipe):
         refuse(factory.__name__, ["weight_decay", "no_decay"], "it has no weight decay")
 
     reworking = ["clip", "lars", "less_bn", "grad_freeze", "adasum"]
@@ -47,7 +47,7 @@ def check_combinations(recipe: Recipe) -> None:
         refuse("dim_reduce", [*_OF_THE_OPTIMIZER, "clip", "lars"], "it replaces the optimizer")
     elif factory is DPSGD:
         refuse("dpsgd", [*reworking, *scaling], "it clips each example's true gradient itself")
-    elif assembly.needs_closure(factory):
+    elif build.needs_closure(factory):
         refuse(factory.__name__, [*reworking, *scaling], "it evaluates the true gradient itself")
     elif factory is torch.optim.SparseAdam:
         refuse("SparseAdam", ["lars", "less_bn"], "they would make its gradients dense")

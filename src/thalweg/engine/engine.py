@@ -10,28 +10,29 @@ from torch import Tensor
 
 from thalweg.core import models
 from thalweg.core.batches import cpu_copy
-from thalweg.core.checks import magnitude
+from thalweg.core.checks import check_nonnegative
 from thalweg.core.norms import all_finite, global_norm
 from thalweg.core.notices import warn
 from thalweg.core.objective import Loss, Objective, Score, means_and_floats, pooled
-from thalweg.core.seeding import Streams
-from thalweg.engine import assembly, teams
+from thalweg.core.seeding import RNGState
+from thalweg.engine import build
+from thalweg.engine.amp.precision import MixedPrecision
 from thalweg.engine.boost.adasum import nodes_for
 from thalweg.engine.boost.freezing import Freeze, Freezer
 from thalweg.engine.clipping import apply_clip, as_clip
-from thalweg.engine.mark import Mark
-from thalweg.engine.overflow import Overflow, explain, from_gradients, running_statistics
-from thalweg.engine.passes import NoGradientError, Parts, mean_loss
-from thalweg.engine.precision import MixedPrecision
+from thalweg.engine.forward_snapshot import ForwardSnapshot
+from thalweg.engine.line_search import search
+from thalweg.engine.nonfinite import Overflow, explain, from_gradients, running_statistics
 from thalweg.engine.recipe import Recipe, require_recipe
 from thalweg.engine.result import StepResult
-from thalweg.engine.search import search
-from thalweg.engine.sharded import ShardedPasses
-from thalweg.engine.shards import Shards
-from thalweg.engine.spikes import SpikeGuard, SpikeWatch
+from thalweg.engine.spikes import SpikeDetector, SpikeGuard
 from thalweg.engine.state import learned_state, load_learned_state, undone_unless_finite
+from thalweg.engine.strategies import selection
+from thalweg.engine.strategies.fsdp import FSDP
+from thalweg.engine.strategies.sharded_model import ShardedModel
+from thalweg.engine.strategies.single import NoGradientError, Parts, mean_loss
 from thalweg.optim.fused import lean_step
-from thalweg.parallel.ranks import Ranks
+from thalweg.parallel.context import DistContext
 
 _SQUARE_OVERFLOWS = 1e18  # in float32, with some room for sums of squares
 
@@ -66,11 +67,11 @@ class Engine:
 
     def __init__(
         self,
-        model: models.ModelSource | Shards,
+        model: models.ModelSource | ShardedModel,
         loss: Loss,
         recipe: Recipe,
         *,
-        distributed: bool | Ranks = False,
+        distributed: bool | DistContext = False,
     ) -> None:
         self.recipe = require_recipe(recipe)
         if recipe.early_stopping or recipe.keep_best:
@@ -79,33 +80,35 @@ class Engine:
                 "Use tw.fit, or leave them out."
             )
         objective = Objective(loss, "train")
-        self._schedule = assembly.schedule_for(recipe, recipe.steps)
-        self.model = model.local if isinstance(model, Shards) else models.build(model, recipe.seed)
-        self._ranks = teams.ranks_for(self.model, distributed)
-        assembly.prepare_model(self.model, recipe)
-        self.optimizer = assembly.optimizer_for(self.model, recipe)
-        self.scaler = assembly.scaler_for(self.model, recipe)
+        self._schedule = build.schedule_for(recipe, recipe.steps)
+        self.model = (
+            model.local if isinstance(model, ShardedModel) else models.build(model, recipe.seed)
+        )
+        self._ranks = selection.ranks_for(self.model, distributed)
+        build.prepare_model(self.model, recipe)
+        self.optimizer = build.optimizer_for(self.model, recipe)
+        self.scaler = build.scaler_for(self.model, recipe)
         self.precision = MixedPrecision(self.model, recipe.precision)
         self.steps = self.updates = self._overflows_in_a_row = 0
 
-        self._companions = objective.companions(self.model)
-        self._buffer_owners = models.BufferBackup.owners(self.model, self._companions)
-        self._nodes = nodes_for(assembly.boost_of(recipe).nodes, self._ranks)
+        self._aux_modules = objective.aux_modules(self.model)
+        self._buffer_owners = models.BufferBackup.owners(self.model, self._aux_modules)
+        self._nodes = nodes_for(build.boost_of(recipe).nodes, self._ranks)
         tools = objective, self.optimizer, self.precision, self.scaler
-        self._passes = teams.passes_for(
-            model if isinstance(model, Shards) else self.model,
+        self._strategy = selection.strategy_for(
+            model if isinstance(model, ShardedModel) else self.model,
             recipe,
             Parts(*tools, self._buffer_owners, self._ranks),
             self._nodes,
         )
-        freeze, guard = assembly.boost_of(recipe).grad_freeze, recipe.spike_guard
+        freeze, guard = build.boost_of(recipe).grad_freeze, recipe.spike_guard
         self._freezer = (
             Freezer(self.model, freeze, seed=recipe.seed) if isinstance(freeze, Freeze) else None
         )
-        self._spikes = SpikeWatch(guard) if isinstance(guard, SpikeGuard) else None
+        self._spikes = SpikeDetector(guard) if isinstance(guard, SpikeGuard) else None
         self._clip = as_clip(recipe.clip)
         self._step_optimizer = lean_step(self.optimizer)
-        self._searches = assembly.needs_closure(type(self.optimizer))
+        self._searches = build.needs_closure(type(self.optimizer))
         self._device = models.device_of(self.model)
 
     def step(self, *batches: Any) -> StepResult:
@@ -127,10 +130,10 @@ class Engine:
         return self._attempt(batches)
 
     def _attempt(self, batches: Sequence[Any]) -> StepResult:
-        lr = magnitude("The schedule's rate", self._schedule(self.updates))
-        scale, start = self.scaler.get_scale(), Mark(self._buffer_owners, self._device)
+        lr = check_nonnegative("The schedule's rate", self._schedule(self.updates))
+        scale, start = self.scaler.get_scale(), ForwardSnapshot(self._buffer_owners, self._device)
         try:
-            scores, grads = self._passes.gradients(batches)
+            scores, grads = self._strategy.gradients(batches)
             means, grad_norm, finite = self._measure(scores, grads)
         except BaseException:
             start.restore_buffers()  # a loop may catch an out-of-memory error and go on
@@ -141,7 +144,7 @@ class Engine:
         overflow = rolled_back_to = None
         if not has_weight:
             start.restore_buffers()
-            self._passes.clear()
+            self._strategy.clear()
             grad_norm = 0.0
         elif spikes and spikes.is_spike(loss):
             rolled_back_to = self._roll_back(spikes, loss, start)
@@ -150,7 +153,7 @@ class Engine:
                 self._note_good_state(spikes, loss, start)
             overflow = self._update(batches, grads, grad_norm, lr, loss, start)
         else:
-            overflow = explain(self.model, self._passes, batches, start, loss)
+            overflow = explain(self.model, self._strategy, batches, start, loss)
             if spikes and spikes.is_stuck(overflow, self._overflows_in_a_row + 1):
                 rolled_back_to = self._roll_back(spikes, loss, start)
 
@@ -179,10 +182,10 @@ class Engine:
         As with torch's own, the tensors are the live ones: save or copy them before stepping on.
         """
         return learned_state(self.model, self.optimizer) | {
-            "loss_buffers": models.buffers_of(self._companions),
+            "loss_buffers": models.buffers_of(self._aux_modules),
             "scaler": self.scaler.state_dict(),
             "spike_guard": self._spikes.state_dict() if self._spikes else None,
-            "random": Streams(self._device).state_dict(),
+            "random": RNGState(self._device).state_dict(),
             "steps": self.steps,
             "updates": self.updates,
             "overflows_in_a_row": self._overflows_in_a_row,
@@ -191,11 +194,11 @@ class Engine:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a `state_dict`, which may come from another device."""
         load_learned_state(self.model, self.optimizer, state)
-        models.load_buffers(self._companions, state["loss_buffers"])
+        models.load_buffers(self._aux_modules, state["loss_buffers"])
         self.scaler.load_state_dict(state["scaler"])
         if self._spikes:
             self._spikes.load_state_dict(state["spike_guard"])
-        Streams(self._device).load_state_dict(state["random"])
+        RNGState(self._device).load_state_dict(state["random"])
         self.steps, self.updates = state["steps"], state["updates"]
         self._overflows_in_a_row = state["overflows_in_a_row"]
 
@@ -204,7 +207,7 @@ class Engine:
     ) -> tuple[dict[str, float], float, bool]:
         """Return the means, the gradient's norm, and whether the step is finite."""
         statistics = [s for module in self._buffer_owners for s in running_statistics(module)]
-        extra = [self._passes.norm(grads), *([global_norm(statistics)] if statistics else [])]
+        extra = [self._strategy.norm(grads), *([global_norm(statistics)] if statistics else [])]
         means, norms = means_and_floats(scores, extra)
         healthy = all(map(math.isfinite, norms))
         if self._nodes:  # each has a gradient of its own, and all must take the same path
@@ -212,7 +215,7 @@ class Engine:
         if healthy:
             return means, norms[0], math.isfinite(means["loss"])
         if not self._ranks.any(not all_finite([*grads, *statistics])):  # only squares overflowed
-            return means, self._passes.wide_norm(grads), math.isfinite(means["loss"])
+            return means, self._strategy.wide_norm(grads), math.isfinite(means["loss"])
         return means, norms[0], False
 
     def _update(
@@ -222,7 +225,7 @@ class Engine:
         grad_norm: float,
         lr: float,
         loss: float,
-        start: Mark,
+        start: ForwardSnapshot,
     ) -> Overflow | None:
         if self._clip:
             apply_clip(self._clip, grads, grad_norm)
@@ -230,7 +233,7 @@ class Engine:
             group["lr"] = lr
         update = self._step_optimizer
         if self._searches:
-            update = partial(search, self.optimizer, self._passes, batches, start, loss)
+            update = partial(search, self.optimizer, self._strategy, batches, start, loss)
         # Finite gradients can still spoil the weights: by a search, or as their squares overflow.
         risky = self._searches or not (self._clip or grad_norm < _SQUARE_OVERFLOWS)
         if self._nodes:
@@ -245,7 +248,7 @@ class Engine:
         self.updates += 1
         return None
 
-    def _roll_back(self, spikes: SpikeWatch, loss: float, start: Mark) -> int:
+    def _roll_back(self, spikes: SpikeDetector, loss: float, start: ForwardSnapshot) -> int:
         """Go back to the last good state, and return the step that left it."""
         start.restore_buffers()
         good = spikes.roll_back(self.steps + 1, loss)
@@ -253,7 +256,7 @@ class Engine:
         self.updates, self._overflows_in_a_row = good["updates"], 0
         return int(good["steps"])
 
-    def _note_good_state(self, spikes: SpikeWatch, loss: float, start: Mark) -> None:
+    def _note_good_state(self, spikes: SpikeDetector, loss: float, start: ForwardSnapshot) -> None:
         """Only now is it known that the last update did no harm, so copy what it left."""
         copy = None
         if spikes.wants_copy(self.updates):
@@ -274,23 +277,24 @@ class Engine:
 
 def try_loss(engine: Engine, batch: Any) -> float:
     """Return a batch's loss, with the checks of a step and some more, but change nothing."""
-    passes = engine._passes
-    with Mark(engine._buffer_owners, engine._device).revisited(), passes.computing():
-        if (score := passes.score(batch)).weight > 0:
-            passes.check(score)
-    if strays := passes.strays(score):
+    strategy = engine._strategy
+    with ForwardSnapshot(engine._buffer_owners, engine._device).revisited(), strategy.computing():
+        if (score := strategy.score(batch)).weight > 0:
+            strategy.check(score)
+    if external_params := strategy.external_params(score):
         warn(
-            f"The loss depends on {len(strays)} trainable parameters outside the model, which will "
-            "not be trained. Make them part of the model, or call requires_grad_(False) on them."
+            f"The loss depends on {len(external_params)} trainable parameters outside the model, "
+            "which will not be trained. Make them part of the model, or call "
+            "requires_grad_(False) on them."
         )
-    if passes.ranks.size == 1:
+    if strategy.ranks.size == 1:
         return float(score.loss.detach())
-    return mean_loss(pooled([score.detach()], passes.ranks.gather))
+    return mean_loss(pooled([score.detach()], strategy.ranks.gather))
 
 
 def own_entries(engine: Engine) -> set[str]:
     """Name the entries of the engine's `state_dict` that may differ between its ranks."""
     own = {"buffers", "loss_buffers"}
-    if engine._nodes or isinstance(engine._passes, ShardedPasses):
+    if engine._nodes or isinstance(engine._strategy, FSDP):
         own |= {"optimizer", "spike_guard"}
-    return own | ({"model"} if isinstance(engine._passes, ShardedPasses) else set())
+    return own | ({"model"} if isinstance(engine._strategy, FSDP) else set())

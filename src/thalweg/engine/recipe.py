@@ -6,18 +6,18 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from thalweg.core.checks import magnitude, switch, whole_number
+from thalweg.core.checks import check_bool, check_int, check_nonnegative
 from thalweg.core.registry import Registry
 from thalweg.core.seeding import MAX_SEED
 from thalweg.core.settings import Arguments, Settings, fields_of
-from thalweg.engine import assembly
-from thalweg.engine.boost.switches import Boost
+from thalweg.engine import build
+from thalweg.engine.amp.precision import Precision, checked_precision
+from thalweg.engine.boost.settings import Boost
 from thalweg.engine.boost.wrappers import Lars
 from thalweg.engine.clipping import Clip, as_clip
 from thalweg.engine.combinations import check_combinations
-from thalweg.engine.precision import Precision, checked_precision
+from thalweg.engine.early_stopping import Best, EarlyStopping
 from thalweg.engine.spikes import SpikeGuard
-from thalweg.engine.steering import Best, EarlyStopping
 from thalweg.optim.catalogue import OPTIMIZERS
 from thalweg.optim.schedules import SCHEDULES
 
@@ -92,19 +92,19 @@ class Recipe(Settings):
         self._settle_options()
         self._adopt_from_boost()
         check_combinations(self)
-        assembly.rehearse(self)
+        build.check_arguments(self)
 
     def _settle_numbers(self) -> None:
         counts = ("epochs" if self.steps is None else "steps", "accumulate", "max_skipped")
         clip = as_clip(self.clip)
-        self._settle(
-            **{name: whole_number(name, getattr(self, name), least=1) for name in counts},
-            seed=whole_number("seed", self.seed, least=0, most=MAX_SEED),
-            lr=magnitude("lr", self.lr),
+        self._set(
+            **{name: check_int(name, getattr(self, name), least=1) for name in counts},
+            seed=check_int("seed", self.seed, least=0, most=MAX_SEED),
+            lr=check_nonnegative("lr", self.lr),
             clip=clip.limit if clip and clip.by == "global_norm" else clip,
         )
         if self.weight_decay is not None:
-            self._settle(weight_decay=magnitude("weight_decay", self.weight_decay))
+            self._set(weight_decay=check_nonnegative("weight_decay", self.weight_decay))
 
     def _settle_choices(self) -> None:
         if not (isinstance(self.optimizer, type) and issubclass(self.optimizer, Optimizer)):
@@ -117,17 +117,17 @@ class Recipe(Settings):
                     f"optimizer must be a name or a torch.optim class, got {self.optimizer!r}. "
                     "Put its arguments in optimizer_args, or name it with tw.optim.register."
                 )
-            self._settle(optimizer=OPTIMIZERS.spelled(self.optimizer))
+            self._set(optimizer=OPTIMIZERS.spelled(self.optimizer))
         if not callable(self.schedule):
-            self._settle(schedule=SCHEDULES.spelled(self.schedule))
+            self._set(schedule=SCHEDULES.spelled(self.schedule))
         if self.scaler is not None:
-            self._settle(scaler=assembly.SCALERS.spelled(self.scaler))
-        self._settle(
+            self._set(scaler=build.SCALERS.spelled(self.scaler))
+        self._set(
             precision=checked_precision(self.precision),
             optimizer_args=Arguments("optimizer_args", self.optimizer_args),
             scaler_args=Arguments("scaler_args", self.scaler_args),
-            decay_groups=switch("decay_groups", self.decay_groups),
-            sync_batch_norm=switch("sync_batch_norm", self.sync_batch_norm),
+            decay_groups=check_bool("decay_groups", self.decay_groups),
+            sync_batch_norm=check_bool("sync_batch_norm", self.sync_batch_norm),
             no_decay=(self.no_decay,) if isinstance(self.no_decay, str) else (*self.no_decay,),
         )
         if not all(isinstance(pattern, str) for pattern in self.no_decay):
@@ -144,17 +144,17 @@ class Recipe(Settings):
                 value = kind() if value else None
             if value is not None and type(value) is not kind:
                 raise TypeError(f"{name} must be None or a {kind.__name__}, got {value!r}.")
-            self._settle(**{name: None if value == Boost() else value})
+            self._set(**{name: None if value == Boost() else value})
 
     def _adopt_from_boost(self) -> None:
-        boost = assembly.boost_of(self)
+        boost = build.boost_of(self)
         if boost.grad_accumulation is not None:
             if self.accumulate not in (1, boost.grad_accumulation):
                 raise ValueError(
                     f"accumulate={self.accumulate} contradicts grad_accumulation="
                     f"{boost.grad_accumulation}. Give one of them."
                 )
-            self._settle(accumulate=boost.grad_accumulation)
+            self._set(accumulate=boost.grad_accumulation)
         if (groups := boost.loss_scale_group) is not None:
             if (
                 self.scaler not in (None, "group")
@@ -164,7 +164,7 @@ class Recipe(Settings):
                     "loss_scale_group contradicts scaler or its groups. Give one of them."
                 )
             arguments = Arguments("scaler_args", {**self.scaler_args, "groups": groups})
-            self._settle(scaler="group", scaler_args=arguments)
+            self._set(scaler="group", scaler_args=arguments)
 
 
 def require_recipe(recipe: object) -> Recipe:
@@ -177,7 +177,7 @@ def require_recipe(recipe: object) -> Recipe:
 def identity_of(recipe: Recipe) -> dict[str, Any]:
     """Return the fields that are not at their default, with the code behind registered names."""
     registries: dict[str, Registry[Any]]
-    registries = {"optimizer": OPTIMIZERS, "schedule": SCHEDULES, "scaler": assembly.SCALERS}
+    registries = {"optimizer": OPTIMIZERS, "schedule": SCHEDULES, "scaler": build.SCALERS}
     return {
         name: registries[name].with_code(value) if name in registries else value
         for name, value in fields_of(recipe, defaults=False).items()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from thalweg.engine.overflow import Phase
+from thalweg.engine.nonfinite import Phase
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from thalweg.core.batches import cpu_copy
-from thalweg.core.checks import magnitude, whole_number
+from thalweg.core.checks import check_int, check_positive
 from thalweg.core.settings import Settings
-from thalweg.engine.overflow import Overflow
+from thalweg.engine.nonfinite import Overflow
 
 _FEWEST = 10  # losses that make a level
 _STUCK = 3
@@ -36,15 +36,15 @@ class SpikeGuard(Settings):
     max_rollbacks: int = 5
 
     def __post_init__(self) -> None:
-        self._settle(
-            factor=magnitude("factor", self.factor, zero=False),
-            window=whole_number("window", self.window, least=_FEWEST),
-            every=whole_number("every", self.every, least=1),
-            max_rollbacks=whole_number("max_rollbacks", self.max_rollbacks, least=1),
+        self._set(
+            factor=check_positive("factor", self.factor),
+            window=check_int("window", self.window, least=_FEWEST),
+            every=check_int("every", self.every, least=1),
+            max_rollbacks=check_int("max_rollbacks", self.max_rollbacks, least=1),
         )
 
 
-class SpikeWatch:
+class SpikeDetector:
     """The recent losses, and a copy of the last state that gave an ordinary one."""
 
     def __init__(self, guard: SpikeGuard) -> None:

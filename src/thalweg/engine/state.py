@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from thalweg.core import models
 from thalweg.core.batches import clone, tensors
 from thalweg.core.norms import all_finite
-from thalweg.parallel.ranks import Ranks
+from thalweg.parallel.context import DistContext
 
 
 def learned_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def load_learned_state(model: nn.Module, optimizer: Optimizer, state: Mapping[st
 
 
 def undone_unless_finite(
-    model: nn.Module, optimizer: Optimizer, update: Callable[[], object], ranks: Ranks
+    model: nn.Module, optimizer: Optimizer, update: Callable[[], object], ranks: DistContext
 ) -> bool:
     """Make an update. If it leaves a weight or a moment non-finite, undo it and return False."""
     before = clone(learned_state(model, optimizer))

@@ -2,8 +2,7 @@
 
 import math
 
-import torch
-
+from thalweg.core.torch_compat import foreach
 from thalweg.optim.base import Bucket, BucketOptimizer, Group, Params, adam_direction
 
 
@@ -26,8 +25,8 @@ class AdaBelief(BucketOptimizer):
     def _update(self, bucket: Bucket, group: Group) -> None:
         beta1, beta2 = group["betas"]
         first = bucket.average("exp_avg", bucket.grads, beta1)
-        second = bucket.average_square("exp_avg_sq", torch._foreach_sub(bucket.grads, first), beta2)
-        torch._foreach_add_(second, group["eps_root"])
+        second = bucket.average_square("exp_avg_sq", foreach.sub(bucket.grads, first), beta2)
+        foreach.add_(second, group["eps_root"])
         bucket.descend(adam_direction(first, second, bucket.t, group), group["lr"])
 
 
@@ -80,9 +79,9 @@ class Yogi(BucketOptimizer):
         beta1, beta2 = group["betas"]
         first = bucket.average("exp_avg", bucket.grads, beta1)
         second = bucket.slots("exp_avg_sq", self._START)
-        squares = torch._foreach_mul(bucket.grads, bucket.grads)
-        signs = torch._foreach_sign(torch._foreach_sub(second, squares))
-        torch._foreach_addcmul_(second, signs, squares, beta2 - 1)
+        squares = foreach.mul(bucket.grads, bucket.grads)
+        signs = foreach.sign(foreach.sub(second, squares))
+        foreach.addcmul_(second, signs, squares, value=beta2 - 1)
         bucket.descend(adam_direction(first, second, bucket.t, group), group["lr"])
 
 
@@ -121,11 +120,11 @@ class RMSProp(BucketOptimizer):
         spread = bucket.average_square("square_avg", bucket.grads, decay, group["initial_scale"])
         if group["centered"]:
             mean = bucket.average("grad_avg", bucket.grads, decay)
-            spread = list(torch._foreach_addcmul(spread, mean, mean, -1))
-            torch._foreach_clamp_min_(spread, 0)  # rounding takes a steady gradient's below 0
-        roots = torch._foreach_sqrt(torch._foreach_add(spread, eps) if inside else spread)
+            spread = list(foreach.addcmul(spread, mean, mean, value=-1))
+            foreach.clamp_min_(spread, 0)  # rounding takes a steady gradient's below 0
+        roots = foreach.sqrt(foreach.add(spread, eps) if inside else spread)
         if not inside:
-            torch._foreach_add_(roots, eps)
-        steps = torch._foreach_div(bucket.grads, roots)
-        torch._foreach_mul_(steps, group["lr"])
+            foreach.add_(roots, eps)
+        steps = foreach.div(bucket.grads, roots)
+        foreach.mul_(steps, group["lr"])
         bucket.descend(bucket.with_momentum(steps, group), 1.0)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from thalweg.core.norms import tensor_norms
+from thalweg.core.torch_compat import foreach
 from thalweg.optim.ranges import checked
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]]
@@ -37,7 +38,7 @@ class Bucket:
     def average(self, name: str, values: Tensors, keep: float) -> list[Tensor]:
         """Update and return a running mean of `values` that keeps this share of its past."""
         means = self.slots(name)
-        torch._foreach_lerp_(means, list(values), 1 - keep)
+        foreach.lerp_(means, values, 1 - keep)
         return means
 
     def average_square(
@@ -45,8 +46,8 @@ class Bucket:
     ) -> list[Tensor]:
         """Do the same for the squares of `values`."""
         means = self.slots(name, start)
-        torch._foreach_mul_(means, keep)
-        torch._foreach_addcmul_(means, list(values), list(values), 1 - keep)
+        foreach.mul_(means, keep)
+        foreach.addcmul_(means, values, values, value=1 - keep)
         return means
 
     def with_momentum(self, values: Tensors, group: Group) -> Tensors:
@@ -54,15 +55,15 @@ class Bucket:
         if not (momentum := group["momentum"]):
             return values
         traces = self.slots("momentum_buffer")
-        torch._foreach_mul_(traces, momentum)
-        torch._foreach_add_(traces, list(values))
+        foreach.mul_(traces, momentum)
+        foreach.add_(traces, values)
         if group["nesterov"]:
-            return torch._foreach_add(list(values), traces, alpha=momentum)
+            return list(foreach.add(values, traces, alpha=momentum))
         return traces
 
     def descend(self, direction: Tensors, rate: float) -> None:
         """Subtract `rate` times the direction from the weights."""
-        torch._foreach_add_(self.weights, list(direction), alpha=-rate)
+        foreach.add_(self.weights, direction, alpha=-rate)
 
 
 class BucketOptimizer(Optimizer, ABC):
@@ -104,18 +105,18 @@ class BucketOptimizer(Optimizer, ABC):
         for (_, _, t), rows in members.items():
             weights, grads, states = map(list, zip(*rows, strict=True))
             if group["weight_decay"] and not self.decoupled_decay:
-                grads = list(torch._foreach_add(grads, weights, alpha=group["weight_decay"]))
+                grads = list(foreach.add(grads, weights, alpha=group["weight_decay"]))
             yield Bucket(weights, grads, states, t)
 
 
 def adam_direction(first: Tensors, second: Tensors, t: int, group: Group) -> list[Tensor]:
     """Return m̂ / (√v̂ + eps) in new tensors, from the moments before their bias correction."""
     beta1, beta2 = group["betas"]
-    roots = torch._foreach_div(list(second), 1 - beta2**t)
-    torch._foreach_sqrt_(roots)
-    torch._foreach_add_(roots, group["eps"])
-    torch._foreach_mul_(roots, 1 - beta1**t)
-    return list(torch._foreach_div(list(first), roots))
+    roots = foreach.div(second, 1 - beta2**t)
+    foreach.sqrt_(roots)
+    foreach.add_(roots, group["eps"])
+    foreach.mul_(roots, 1 - beta1**t)
+    return list(foreach.div(first, roots))
 
 
 def trust_ratios(weights: Tensors, norms: Tensor, coefficient: float, offset: Any) -> Tensor:
@@ -126,4 +127,4 @@ def trust_ratios(weights: Tensors, norms: Tensor, coefficient: float, offset: An
 
 def scaled(values: Tensors, factors: Tensor) -> list[Tensor]:
     """Multiply each tensor by its entry of a vector, without waiting for the device."""
-    return list(torch._foreach_mul(list(values), factors.unbind()))
+    return list(foreach.mul(values, factors.unbind()))

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from thalweg.core.checks import known_arguments, magnitude
+from thalweg.core.checks import check_nonnegative, known_arguments
 from thalweg.core.registry import Registry
 from thalweg.optim import adaptive, factored, fused, layerwise, noisy
 
@@ -78,7 +78,7 @@ def instantiate(
     groups = [_listed(group) for group in (entries if grouped else [{"params": entries}])]
     if not any(group["params"] for group in groups):
         raise ValueError("The optimizer got no parameters. Has their generator been used up?")
-    return factory(groups, lr=magnitude("lr", lr), **args)
+    return factory(groups, lr=check_nonnegative("lr", lr), **args)
 
 
 def _listed(group: dict[str, Any]) -> dict[str, Any]:

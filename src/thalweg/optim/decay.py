@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from thalweg.core import torch_compat
 from thalweg.core.models import parameters_in, plain_name, unwrap
 
-NORMALIZATIONS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+NORMALIZATIONS = (torch_compat.NormWithStatistics, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
 def decay_groups(model: nn.Module, *, no_decay: Sequence[str] = ()) -> list[dict[str, Any]]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from thalweg.core.norms import tensor_norms
+from thalweg.core.torch_compat import foreach
 from thalweg.optim.base import Bucket, BucketOptimizer, Group, Params, Tensors, scaled
 
 
@@ -49,11 +50,11 @@ class Adafactor(BucketOptimizer):
         )
 
     def _update(self, bucket: Bucket, group: Group) -> None:
-        squares = torch._foreach_mul(bucket.grads, bucket.grads)
-        torch._foreach_add_(squares, group["eps"])
+        squares = foreach.mul(bucket.grads, bucket.grads)
+        foreach.add_(squares, group["eps"])
         fresh, least = bucket.t ** -group["decay_rate"], group["min_dim_size_to_factor"]
         roots = [_root(*pair, fresh, least) for pair in zip(squares, bucket.states, strict=True)]
-        steps: Tensors = torch._foreach_div(bucket.grads, roots)
+        steps: Tensors = foreach.div(bucket.grads, roots)
 
         factors = steps[0].new_full((len(steps),), group["lr"])
         if (threshold := group["clipping_threshold"]) is not None:
@@ -64,7 +65,7 @@ class Adafactor(BucketOptimizer):
         if group["momentum"]:
             steps = bucket.average("exp_avg", steps, group["momentum"])
         if group["weight_decay"]:
-            torch._foreach_mul_(bucket.weights, 1 - group["weight_decay"])
+            foreach.mul_(bucket.weights, 1 - group["weight_decay"])
         bucket.descend(steps, 1.0)
 
 
@@ -83,12 +84,12 @@ class SM3(BucketOptimizer):
         super().__init__(params, lr=lr, momentum=momentum, eps=eps, weight_decay=weight_decay)
 
     def _update(self, bucket: Bucket, group: Group) -> None:
-        sums = list(torch._foreach_mul(bucket.grads, bucket.grads))
+        sums = list(foreach.mul(bucket.grads, bucket.grads))
         for total, state in zip(sums, bucket.states, strict=True):
             _accumulate(torch.atleast_1d(total), state)
-        torch._foreach_add_(sums, max(group["eps"], torch.finfo(sums[0].dtype).tiny))  # 0/√0 is 0
-        torch._foreach_sqrt_(sums)
-        steps = torch._foreach_div(bucket.grads, sums)
+        foreach.add_(sums, max(group["eps"], torch.finfo(sums[0].dtype).tiny))  # 0/√0 is 0
+        foreach.sqrt_(sums)
+        steps = foreach.div(bucket.grads, sums)
         bucket.descend(bucket.average("exp_avg", steps, group["momentum"]), group["lr"])
 
 
@@ -113,7 +114,7 @@ def _root(squares: Tensor, state: dict[str, Any], fresh: float, least: int) -> T
 
 def _rms(tensors: Tensors) -> Tensor:
     roots = [math.sqrt(tensor.numel()) for tensor in tensors]
-    return torch.stack(torch._foreach_div(tensor_norms(tensors).unbind(), roots))
+    return torch.stack(foreach.div(tensor_norms(tensors).unbind(), roots))
 
 
 def _accumulate(squares: Tensor, state: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, optim
 
 from thalweg.core.models import optimized_by
 from thalweg.core.norms import densify
+from thalweg.core.torch_compat import foreach
 from thalweg.optim.ranges import checked
 
 Groups = list[dict[str, Any]]
@@ -109,7 +110,7 @@ def _adam_step(optimizer: optim.Optimizer) -> None:
                 continue
             states = [optimizer.state[weight] for weight in weights]
             means, squares, steps = ([state[name] for state in states] for name in _ADAM_STATE)
-            torch._foreach_add_(steps, 1)
+            foreach.add_(steps, 1)
             kernel(
                 *(weights, [weight.grad for weight in weights], means, squares, [], steps),
                 **{name: group[name] for name in ("lr", "weight_decay", "eps", "maximize")},

@@ -2,9 +2,8 @@
 
 import math
 
-import torch
-
 from thalweg.core.norms import tensor_norms
+from thalweg.core.torch_compat import foreach
 from thalweg.optim.base import (
     Bucket,
     BucketOptimizer,
@@ -38,7 +37,7 @@ class Lamb(BucketOptimizer):
         second = bucket.average_square("exp_avg_sq", bucket.grads, beta2)
         direction = adam_direction(first, second, bucket.t, group)
         if group["weight_decay"]:
-            torch._foreach_add_(direction, bucket.weights, alpha=group["weight_decay"])
+            foreach.add_(direction, bucket.weights, alpha=group["weight_decay"])
         ratios = trust_ratios(bucket.weights, tensor_norms(direction), 1.0, 0.0)
         bucket.descend(scaled(direction, ratios), group["lr"])
 
@@ -81,4 +80,4 @@ class Fromage(BucketOptimizer):
             for tensors in (bucket.weights, bucket.grads)
         )
         bucket.descend(scaled(bucket.grads, own / grads), group["lr"])
-        torch._foreach_div_(bucket.weights, math.hypot(1, group["lr"]))
+        foreach.div_(bucket.weights, math.hypot(1, group["lr"]))

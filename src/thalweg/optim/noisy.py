@@ -9,6 +9,7 @@ from torch import Tensor
 
 from thalweg.core.models import optimized_by
 from thalweg.core.seeding import generator_for
+from thalweg.core.torch_compat import foreach
 from thalweg.optim.base import Bucket, BucketOptimizer, Group, Params
 
 
@@ -41,7 +42,7 @@ class NoisySGD(_Noisy):
     def _update(self, bucket: Bucket, group: Group) -> None:
         deviation = math.sqrt(group["eta"] / bucket.t ** group["gamma"])
         noise = self._noise(bucket, group)
-        bucket.descend(torch._foreach_add(bucket.grads, noise, alpha=deviation), group["lr"])
+        bucket.descend(foreach.add(bucket.grads, noise, alpha=deviation), group["lr"])
 
 
 class DPSGD(_Noisy):
@@ -129,7 +130,7 @@ class DPSGD(_Noisy):
 
     def _update(self, bucket: Bucket, group: Group) -> None:
         deviation = group["noise_multiplier"] * group["l2_norm_clip"] / self._examples
-        noisy = torch._foreach_add(bucket.grads, self._noise(bucket, group), alpha=deviation)
+        noisy = foreach.add(bucket.grads, self._noise(bucket, group), alpha=deviation)
         bucket.descend(bucket.with_momentum(noisy, group), group["lr"])
 
     def _forget(self) -> None:

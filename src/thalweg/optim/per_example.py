@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from thalweg.core import torch_compat
 from thalweg.core.batches import map_leaves, sample_count, tensors
 from thalweg.core.models import gradient_hooks, unwrap
-from thalweg.core.norms import BatchNorm
 from thalweg.core.objective import Loss, Objective, Score
+from thalweg.core.torch_compat import BatchNorm
 
 
 def per_example_gradients(model: nn.Module, loss: Loss, batch: Any) -> dict[Tensor, Tensor]:
@@ -64,7 +65,7 @@ def differentiate(
     each = torch.func.vmap(
         torch.func.grad(loss_of_one, has_aux=True), in_dims=(None, 0), randomness="different"
     )
-    slots = [(module, dict(module._parameters)) for module in model.modules()]
+    slots = [(module, torch_compat.own_parameters(module)) for module in model.modules()]
     try:
         detached = {name: parameter.detach() for name, parameter in parameters.items()}
         gradients, values = each(detached, columns)
@@ -76,7 +77,7 @@ def differentiate(
         raise
     finally:
         for module, own in slots:  # torch does not give them back to a layer with two names
-            module._parameters.update(own)
+            torch_compat.set_parameters(module, own)
     return _weighted(values, {parameters[name]: rows for name, rows in gradients.items()})
 
 

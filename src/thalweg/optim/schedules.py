@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from thalweg.core.checks import magnitude, switch, whole_number
+from thalweg.core.checks import check_bool, check_int, check_nonnegative
 from thalweg.core.registry import Registry
 from thalweg.core.settings import Settings
 
@@ -36,13 +36,16 @@ class WarmupCosine(Settings):
     offset: int = 0
 
     def __post_init__(self) -> None:
-        warmup = whole_number("warmup_steps", self.warmup_steps, least=0)
-        shortest = 1 + (warmup if switch("includes_warmup", self.includes_warmup) else 0)
-        self._settle(
-            **{name: magnitude(name, getattr(self, name)) for name in ("start", "peak", "end")},
+        warmup = check_int("warmup_steps", self.warmup_steps, least=0)
+        shortest = 1 + (warmup if check_bool("includes_warmup", self.includes_warmup) else 0)
+        self._set(
+            **{
+                name: check_nonnegative(name, getattr(self, name))
+                for name in ("start", "peak", "end")
+            },
             warmup_steps=warmup,
-            decay_steps=whole_number("decay_steps", self.decay_steps, least=shortest),
-            offset=whole_number("offset", self.offset, least=0),
+            decay_steps=check_int("decay_steps", self.decay_steps, least=shortest),
+            offset=check_int("offset", self.offset, least=0),
         )
 
     def __call__(self, update: int) -> float:
@@ -56,7 +59,7 @@ class WarmupCosine(Settings):
 
 def constant(lr: float) -> Schedule:
     """Keep the rate at `lr`."""
-    rate = magnitude("lr", lr)
+    rate = check_nonnegative("lr", lr)
     return lambda update: rate
 
 
@@ -68,7 +71,7 @@ def warmup_cosine(lr: float, updates: int) -> WarmupCosine:
         >>> [schedule(update) for update in (0, 2, 6, 10)]
         [0.25, 0.75, 0.375, 0.0]
     """
-    warmup = whole_number("updates", updates, least=1) // 5
+    warmup = check_int("updates", updates, least=1) // 5
     return WarmupCosine(start=lr / 3, peak=lr, warmup_steps=warmup, decay_steps=updates - warmup)
 
 

@@ -8,10 +8,10 @@ from itertools import zip_longest
 import torch
 from torch import nn
 
-from thalweg.core.checks import whole_number
+from thalweg.core.checks import check_int
 from thalweg.core.models import device_of
 from thalweg.core.notices import warn
-from thalweg.parallel import visible
+from thalweg.parallel import visible_devices
 
 Devices = int | str | torch.device | Sequence[int | str | torch.device] | None
 
@@ -21,7 +21,7 @@ def count_of(devices: Devices) -> int:
     if devices is None or isinstance(devices, str | torch.device):
         return 1
     count = len(devices) if isinstance(devices, Sequence) else devices
-    return whole_number("The number of devices", count, least=1)
+    return check_int("The number of devices", count, least=1)
 
 
 def listed(devices: Devices) -> list[torch.device]:
@@ -117,7 +117,7 @@ def _present() -> list[torch.device]:
 
 def _named(entry: int | str | torch.device) -> torch.device:
     is_uuid = isinstance(entry, str) and entry.startswith(("GPU-", "MIG-"))
-    name = f"cuda:{visible.position_of(str(entry))}" if is_uuid else str(entry)
+    name = f"cuda:{visible_devices.position_of(str(entry))}" if is_uuid else str(entry)
     for device in _present():
         is_its_index = device.index is not None and name == str(device.index)
         if is_its_index or name in (str(device), device.type):
@@ -126,9 +126,9 @@ def _named(entry: int | str | torch.device) -> torch.device:
 
 
 def _choices() -> str:
-    uuids = [f" ({uuid})" for uuid in visible.uuids()]
+    uuids = [f" ({uuid})" for uuid in visible_devices.uuids()]
     names = (f"{str(d)!r}{uuid}" for d, uuid in zip_longest(_present(), uuids, fillvalue=""))
     choices = f"Choose from {', '.join(names)}."
-    if (listing := os.environ.get(visible.VARIABLE)) is not None:
-        choices += f" Indices count from 0 within {visible.VARIABLE}={listing}."
+    if (listing := os.environ.get(visible_devices.VARIABLE)) is not None:
+        choices += f" Indices count from 0 within {visible_devices.VARIABLE}={listing}."
     return choices

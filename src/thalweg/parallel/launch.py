@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from thalweg.parallel import joining
+from thalweg.parallel import process_group
+from thalweg.parallel.context import DistContext, present
 from thalweg.parallel.devices import Devices, count_of, listed
-from thalweg.parallel.ranks import Ranks, present
 
 T = TypeVar("T")
 
 
-def spread(
+def launch(
     devices: Devices,
-    work: Callable[[Ranks], T],
-    others: Callable[[Ranks], object] | None = None,
+    work: Callable[[DistContext], T],
+    others: Callable[[DistContext], object] | None = None,
 ) -> T:
     """Call `work` on every rank, and return this process's result.
 
@@ -26,15 +26,17 @@ def spread(
     """
     count, ranks = count_of(devices), None
     if devices != 1:
-        ranks = present() or joining.joined(devices)
+        ranks = present() or process_group.joined(devices)
     if ranks is not None and ranks.size > 1:
-        joining.check_count(devices, ranks)
+        process_group.check_count(devices, ranks)
     elif count == 1:
-        ranks = Ranks(device=devices)
+        ranks = DistContext(device=devices)
     else:
-        from thalweg.parallel.crew import Crew  # which a single process never needs
+        from thalweg.parallel.local_launcher import (
+            LocalLauncher,  # which a single process never needs
+        )
 
-        with Crew(listed(devices), others or work) as ranks, ranks.working():
+        with LocalLauncher(listed(devices), others or work) as ranks, ranks.working():
             return work(ranks)
     with ranks.working():
         return work(ranks)

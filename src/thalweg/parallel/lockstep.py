@@ -3,18 +3,18 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from thalweg.core.batches import Spare, cpu_copy
-from thalweg.parallel.ranks import Ranks
+from thalweg.core.batches import PaddingBatch, cpu_copy
+from thalweg.parallel.context import DistContext
 from thalweg.parallel.signals import StopRequested
 
 NOTHING: Any = ...  # in a batch's place; unlike `object()`, it is the same in a DataLoader's worker
 
 
-def in_step(batches: Iterable[Any], ranks: Ranks) -> Iterator[Any]:
+def in_step(batches: Iterable[Any], ranks: DistContext) -> Iterator[Any]:
     """Yield something on every rank for as long as any rank has a batch.
 
-    A rank with `NOTHING`, or at its end, gets a `Spare`, so that it takes part in whatever the
-    model and the loss communicate. A `StopRequested` on one rank is raised on all.
+    A rank with `NOTHING`, or at its end, gets a `PaddingBatch`, so that it takes part in the
+    collectives of the model and the loss. A `StopRequested` on one rank is raised on all.
     """
     if ranks.size == 1:
         yield from batches
@@ -33,5 +33,5 @@ def in_step(batches: Iterable[Any], ranks: Ranks) -> Iterator[Any]:
         if not all(holders):
             lender = holders.index(True)
             lent = ranks.broadcast(cpu_copy(batch) if ranks.rank == lender else None, lender)
-            batch = Spare(lent) if batch is NOTHING else batch
+            batch = PaddingBatch(lent) if batch is NOTHING else batch
         yield batch

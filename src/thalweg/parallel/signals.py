@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any, Self
 
-from thalweg.core.notices import say
+from thalweg.core.notices import logger
 
 _STRAGGLE = 0.2  # seconds by which a scheduler's signal may reach a worker before its parent
 
@@ -55,7 +55,7 @@ class DeferredSignals:
         if callable(own) and own is not signal.default_int_handler:
             own(received, None)  # such as a scheduler's, which queues the job again
         if cause is not None:
-            say(f"While stopping: {cause!r}")  # an exit shows no traceback
+            logger.info(f"While stopping: {cause!r}")  # an exit shows no traceback
         if received == signal.SIGINT:
             raise KeyboardInterrupt from cause
         raise SystemExit(128 + received) from cause

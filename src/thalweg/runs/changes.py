@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
 
-from thalweg.core.notices import say, warn
+from thalweg.core.notices import logger, warn
 from thalweg.runs import identity
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.lookup import first_losses_agree, holds_last_weights, records_in
@@ -41,16 +41,18 @@ def announce(folder: Path, job: Record, *, instance: bool, unseeded: bool) -> No
     """
     related = [run for run in records_in(folder.parent) if _is_related(run[1], job)]
     if not related:
-        say(f"New run {folder}.")
+        logger.info(f"New run {folder}.")
     else:
         other, nearest = max(related, key=lambda run: _nearness(run[1], job))
         changed = identity.differences(nearest.fingerprint, job.fingerprint)
-        say(f"New run {folder}. It differs from {other.name} in {_reason(changed, nearest, job)}.")
+        logger.info(
+            f"New run {folder}. It differs from {other.name} in {_reason(changed, nearest, job)}."
+        )
         if changed and set(changed) <= {"dataset", "sampler", "val"}:
-            say(_SEED_THE_DATA)
+            logger.info(_SEED_THE_DATA)
         if instance and identity.WEIGHTS in changed and holds_last_weights(nearest, job):
             which = "final weights of" if nearest.status == "finished" else "weights left by"
-            say(
+            logger.info(
                 f"The model holds the {which} {other.name}, so the new run starts from them. "
                 "To get that run back instead, pass a fresh model, or its class."
             )
@@ -62,7 +64,9 @@ def announce(folder: Path, job: Record, *, instance: bool, unseeded: bool) -> No
             )
             return
     if instance and unseeded:
-        say(f"If any of the model's weights are random, no start will find this run: {_SEED_IT}.")
+        logger.info(
+            f"If any of the model's weights are random, no start will find this run: {_SEED_IT}."
+        )
 
 
 def between(record: Record, job: Record) -> dict[str, str]:

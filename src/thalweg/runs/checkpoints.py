@@ -9,9 +9,9 @@ from typing import Any
 
 from thalweg.core import files, tensor_files
 from thalweg.core.notices import warn
-from thalweg.core.rows import assembled
-from thalweg.parallel.leading import portable
-from thalweg.parallel.ranks import ALONE, Ranks
+from thalweg.parallel.context import ALONE, DistContext
+from thalweg.parallel.rank_zero import picklable
+from thalweg.runs.sharded_rows import assembled
 
 MODEL = "model.safetensors"
 _STATE = "state.safetensors"
@@ -34,15 +34,15 @@ class Checkpoints:
         return stored_steps(self.folder, "")
 
     def save(
-        self, step: int, state: dict[str, Any], ranks: Ranks = ALONE, *, sharded: bool = False
+        self, step: int, state: dict[str, Any], ranks: DistContext = ALONE, *, sharded: bool = False
     ) -> None:
         """Store each rank's `state`, and drop older checkpoints. Every rank must call this."""
-        if not ranks.is_first:
+        if not ranks.is_rank_zero:
             folder = ranks.broadcast(Path())
             try:
                 outcome: Any = _written({_rank_file(ranks.rank): state}, folder)
             except Exception as error:  # for the first to raise, which would wait for ever
-                outcome = portable(error)
+                outcome = picklable(error)
                 outcome.add_note(f"Rank {ranks.rank} was writing its part of a checkpoint.")
             ranks.gather(outcome)
             return
@@ -80,7 +80,7 @@ class Checkpoints:
             )
         return None
 
-    def read(self, step: int, ranks: Ranks = ALONE, *, whole: bool = True) -> dict[str, Any]:
+    def read(self, step: int, ranks: DistContext = ALONE, *, whole: bool = True) -> dict[str, Any]:
         """Return this rank's state, or that of the rank in its place if their number was another.
 
         Args:

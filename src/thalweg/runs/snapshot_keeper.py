@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from thalweg.core.notices import say, warn
+from thalweg.core.notices import logger, warn
 from thalweg.runs.snapshots import SnapshotFiles, SnapshotPlan
 from thalweg.runs.writer import BackgroundWriter
 
@@ -43,9 +43,11 @@ class SnapshotKeeper:
         if late := (self._steps & stored) - self._named:
             self._protect(late)
         if plan.shortfall:
-            say(plan.shortfall)
+            logger.info(plan.shortfall)
         if 0 < plan.even.count < len(stored - self._named):
-            say(f"The run's snapshots will be thinned to {plan.even.count}, as snapshots= asks.")
+            logger.info(
+                f"The run's snapshots will be thinned to {plan.even.count}, as snapshots= asks."
+            )
 
     def give_up(self, reason: str, steps: Collection[int], epochs: Collection[int] = ()) -> None:
         """Warn that these named snapshots will be missing, and expect them no longer."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from thalweg.core import files, models, tensor_files
-from thalweg.core.checks import too_new, whole_number
+from thalweg.core.checks import check_int, too_new
 from thalweg.core.notices import warn
 from thalweg.core.units import format_bytes, parse_bytes
 from thalweg.runs.checkpoints import step_path, stored_steps
@@ -45,12 +45,12 @@ class Snapshots:
     epochs: Sequence[int] = ()
 
     def __post_init__(self) -> None:
-        if 0 < whole_number("The snapshot count", self.count, least=0) < FEWEST:
+        if 0 < check_int("The snapshot count", self.count, least=0) < FEWEST:
             raise ValueError(
                 f"A path needs at least {FEWEST} snapshots, got {self.count}. For none, pass 0."
             )
         budget = parse_bytes("budget", self.budget) if isinstance(self.budget, str) else self.budget
-        object.__setattr__(self, "budget", whole_number("budget", budget, least=1))
+        object.__setattr__(self, "budget", check_int("budget", budget, least=1))
         for name in ("steps", "epochs"):
             object.__setattr__(self, name, _ascending(name, getattr(self, name)))
 
@@ -160,4 +160,4 @@ def snapshot_of(model: nn.Module) -> Mapping[str, Tensor]:
 def _ascending(name: str, values: object) -> tuple[int, ...]:
     if not isinstance(values, Iterable) or isinstance(values, str):
         raise TypeError(f"{name} must be a list of numbers, as in {name}=[1, 5], got {values!r}.")
-    return tuple(sorted({whole_number(f"Each of {name}", value, least=0) for value in values}))
+    return tuple(sorted({check_int(f"Each of {name}", value, least=0) for value in values}))

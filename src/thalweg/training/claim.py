@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from thalweg.core.notices import say, warn
+from thalweg.core.notices import logger, warn
 from thalweg.runs import changes
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.record import Record
@@ -29,7 +29,7 @@ def claim(
 ) -> Iterator[Work | None]:
     """Yield the work under the run's lock, or None once a finished result is in the model.
 
-    It is for the first rank, within `job.leader.lead`.
+    It is for the first rank, within `job.rank_zero.lead`.
 
     Args:
         chosen: The user named the run, so it may be another job's.
@@ -69,12 +69,14 @@ def _load(job: Job, directory: RunDirectory, record: Record) -> bool:
     """Load a finished run's weights, unless they are damaged."""
     if directory.weights_damage(record):
         return False
-    job.leader.together(job.load_result, directory.path)
-    say(f"Run {directory.path.name} is finished: loaded its weights and trained nothing.")
+    job.rank_zero.together(job.load_result, directory.path)
+    logger.info(f"Run {directory.path.name} is finished: loaded its weights and trained nothing.")
     if steps := [str(start["step"]) for start in record.starts if "changes" in start]:
-        say(f"It began as another job, and was continued on purpose at step {', '.join(steps)}.")
+        logger.info(
+            f"It began as another job, and was continued on purpose at step {', '.join(steps)}."
+        )
     if (counts := {start.get("ranks", 1) for start in record.starts}) != {job.ranks.size}:
-        say(
+        logger.info(
             f"It was trained on {' and '.join(map(str, sorted(counts)))} rank"
             f"{'s' * (counts != {1})}. On {job.ranks.size} the samples would be the same, but the "
             "bits may differ, as may BatchNorm and random draws."
@@ -84,9 +86,9 @@ def _load(job: Job, directory: RunDirectory, record: Record) -> bool:
 
 def _evaluate_again(job: Job, directory: RunDirectory, record: Record) -> None:
     if job.val_key not in (None, record.val):
-        say("The validation data has changed, so it is evaluated again.")
+        logger.info("The validation data has changed, so it is evaluated again.")
         others = {name: v for name, v in record.summary.items() if not name.startswith("val/")}
-        record.summary, record.val = others | job.leader.together(job.validate), job.val_key
+        record.summary, record.val = others | job.rank_zero.together(job.validate), job.val_key
         record.write(directory.path)
         directory.retire_report()
 

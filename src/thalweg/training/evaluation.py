@@ -7,15 +7,15 @@ from typing import Any
 
 from torch import nn
 
-from thalweg.core import models, modes, tallies
-from thalweg.core.batches import Spare, to_device
+from thalweg.core import metrics, models, modes
+from thalweg.core.batches import PaddingBatch, to_device
 from thalweg.core.checks import known_name
 from thalweg.core.objective import Loss, Objective, Score, means_and_floats, pooled
-from thalweg.data.held_out import Data, HeldOut
-from thalweg.engine.shards import Shards
+from thalweg.data.eval_data import Data, EvalData
+from thalweg.engine.strategies.sharded_model import ShardedModel
+from thalweg.parallel.context import DistContext
 from thalweg.parallel.devices import Devices, visiting
-from thalweg.parallel.launch import spread
-from thalweg.parallel.ranks import Ranks
+from thalweg.parallel.launch import launch
 
 
 def evaluate(
@@ -41,49 +41,53 @@ def evaluate(
     models.require_module(model)
     objective = Objective(loss, known_name("mode", mode, ("validate", "test")))
 
-    def work(ranks: Ranks) -> dict[str, float]:
-        held_out = HeldOut(data, ranks=ranks)
-        held_out.warn_of_dropped_samples()
-        with visiting(model, ranks.device), held_out.once() as batches:
+    def work(ranks: DistContext) -> dict[str, float]:
+        eval_data = EvalData(data, ranks=ranks)
+        eval_data.warn_of_dropped_samples()
+        with visiting(model, ranks.device), eval_data.once() as batches:
             return Evaluator(model, objective, ranks).means(batches)
 
-    return spread(devices, work)
+    return launch(devices, work)
 
 
 class Evaluator:
     """Scores this rank's batches without a trace in the model, and pools them with the others'."""
 
-    def __init__(self, model: nn.Module | Shards, objective: Objective, ranks: Ranks) -> None:
-        self._shards = model if isinstance(model, Shards) else None
-        self._model = model.computing if isinstance(model, Shards) else model
+    def __init__(
+        self, model: nn.Module | ShardedModel, objective: Objective, ranks: DistContext
+    ) -> None:
+        self._shards = model if isinstance(model, ShardedModel) else None
+        self._model = model.computing if isinstance(model, ShardedModel) else model
         self._objective, self._ranks = objective, ranks
-        self._device, self._streams = models.device_of(self._model), objective.streams(self._model)
-        self._everything = nn.ModuleList([self._model, objective.companions(self._model)])
-        found = tallies.tallies_in((self._model, objective.loss))
-        self._tallies = [tally.to(self._device) for tally in found]
+        self._device, self._rng = models.device_of(self._model), objective.rng(self._model)
+        self._everything = nn.ModuleList([self._model, objective.aux_modules(self._model)])
+        found = metrics.metrics_in((self._model, objective.loss))
+        self._metrics = [metric.to(self._device) for metric in found]
 
     def means(self, batches: Iterable[Any]) -> dict[str, float]:
         """Return the same values on every rank."""
         ranks, objective = self._ranks, self._objective
-        returned = objective.tallies = {}
+        returned = objective.returned_metrics = {}
         with (
-            self._streams.preserved(),
+            self._rng.preserved(),
             modes.evaluating(self._everything),
             models.keeping_buffers(self._everything),
-            tallies.counting(self._tallies, ranks.gather, ranks.is_first),
+            metrics.counting(self._metrics, ranks.gather, ranks.is_rank_zero),
         ):
             try:
                 scores = [self._score(batch, position) for position, batch in enumerate(batches)]
             finally:
-                objective.tallies = None
+                objective.returned_metrics = None
                 if self._shards:
                     self._shards.release()
         means = means_and_floats(pooled(scores, ranks.gather), ())[0]
-        computed = tallies.computed(returned, self._tallies) if ranks.is_first and returned else {}
+        computed = (
+            metrics.computed(returned, self._metrics) if ranks.is_rank_zero and returned else {}
+        )
         return means | ranks.broadcast(computed)
 
     def _score(self, batch: Any, position: int) -> Score:
-        self._streams.seed(0, "evaluation", position, *self._ranks.salt)
+        self._rng.seed(0, "evaluation", position, *self._ranks.salt)
         compute = partial(self._objective, self._model, to_device(batch, self._device))
-        with tallies.unseen(self._tallies) if isinstance(batch, Spare) else nullcontext():
+        with metrics.unseen(self._metrics) if isinstance(batch, PaddingBatch) else nullcontext():
             return (self._shards.score(compute) if self._shards else compute()).detach()

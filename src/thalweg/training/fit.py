@@ -10,26 +10,26 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from thalweg.core import models
-from thalweg.core.checks import switch, takes_one_argument
+from thalweg.core.checks import check_bool, takes_one_argument
 from thalweg.core.objective import Loss
 from thalweg.core.probes import Probe, checked_probes
 from thalweg.core.seeding import has_drawn_unseeded
-from thalweg.data.held_out import Data
+from thalweg.data.eval_data import Data
 from thalweg.engine.recipe import Recipe, require_recipe
-from thalweg.engine.teams import check_shardable
+from thalweg.engine.strategies.selection import check_shardable
+from thalweg.parallel.context import ALONE, present
 from thalweg.parallel.devices import Devices
-from thalweg.parallel.joining import is_a_rank, local_size
-from thalweg.parallel.launch import spread
-from thalweg.parallel.ranks import ALONE, present
+from thalweg.parallel.launch import launch
+from thalweg.parallel.process_group import is_a_rank, local_size
 from thalweg.runs import lookup
 from thalweg.runs.record import factory_name
 from thalweg.runs.run import Run, RunSource
 from thalweg.runs.snapshots import Snapshots
 from thalweg.runs.trackers.mirror import checked_trackers
-from thalweg.training.cadence import Cadence
+from thalweg.training.checkpoint_schedule import CheckpointSchedule
 from thalweg.training.job import Job
-from thalweg.training.loop import Hook
-from thalweg.training.request import Request, carry_out
+from thalweg.training.options import FitOptions, carry_out
+from thalweg.training.trainer import Hook
 
 
 def fit(
@@ -98,14 +98,14 @@ def fit(
     _check_labels(name, config)
     folder = Path(root).expanduser().absolute()
     lookup.check_root(folder)
-    if switch("shard", shard):
+    if check_bool("shard", shard):
         check_shardable(recipe)
-    request = Request(
+    options = FitOptions(
         root=folder,
         name=name,
         config=config or {},
         resume=resume if isinstance(resume, bool) else _chosen_run(folder, resume),
-        cadence=Cadence(checkpoint_every),
+        schedule=CheckpointSchedule(checkpoint_every),
         snapshots=snapshots,
         histograms=histograms,
         probes=checked_probes(probes),
@@ -117,8 +117,8 @@ def fit(
         is_unseeded=has_drawn_unseeded(),
     )
     job = partial(Job, models.build(model, recipe.seed), loss, train, recipe, val, shard=shard)
-    followers = partial(carry_out, job, request.for_followers())
-    return spread(_for_all_ranks(devices), partial(carry_out, job, request), followers)
+    followers = partial(carry_out, job, options.for_followers())
+    return launch(_for_all_ranks(devices), partial(carry_out, job, options), followers)
 
 
 def _for_all_ranks(devices: Devices) -> Devices:

@@ -16,27 +16,27 @@ from thalweg.core import models, modes
 from thalweg.core.batches import to_device
 from thalweg.core.fingerprint import generators_in
 from thalweg.core.losses import LOSSES
-from thalweg.core.norms import BatchNorm
-from thalweg.core.notices import say
+from thalweg.core.notices import logger
 from thalweg.core.objective import Loss, Objective
-from thalweg.core.seeding import Streams
+from thalweg.core.seeding import RNGState
 from thalweg.core.settings import fields_of
 from thalweg.core.thinned import thinning_of
-from thalweg.data.feed import Watch
-from thalweg.data.feeds import feed_of
-from thalweg.data.held_out import Data, HeldOut
+from thalweg.core.torch_compat import BatchNorm
+from thalweg.data.batch_source import Watch
+from thalweg.data.eval_data import Data, EvalData
+from thalweg.data.selection import batch_source_for
 from thalweg.engine.engine import Engine, try_loss
 from thalweg.engine.recipe import Recipe, identity_of
-from thalweg.engine.shards import Shards
+from thalweg.engine.strategies.sharded_model import ShardedModel
 from thalweg.parallel import devices
-from thalweg.parallel.leading import Leader
-from thalweg.parallel.ranks import Ranks
+from thalweg.parallel.context import DistContext
+from thalweg.parallel.rank_zero import RankZero
 from thalweg.runs import identity
 from thalweg.runs.data_files import DataFiles
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.record import Record, model_name, plain
+from thalweg.training.best_tracker import BestTracker
 from thalweg.training.evaluation import Evaluator
-from thalweg.training.steering import Steering
 
 _HOW_LOSSES_ARE_CALLED = (
     "Thalweg was trying the loss on the first batch. It calls a function as loss(model, batch); "
@@ -65,32 +65,34 @@ class Job:
         train: Any,
         recipe: Recipe,
         val: Data | None,
-        ranks: Ranks,
+        ranks: DistContext,
         *,
         shard: bool,
     ) -> None:
         self.model, self.recipe, self.ranks = model, recipe, ranks
-        self.leader = Leader(ranks, self)
+        self.rank_zero = RankZero(ranks, self)
         self.device = devices.choose_device(ranks.device, model)
-        self.shards: Shards | None = None
+        self.shards: ShardedModel | None = None
         self._will_shard = shard and ranks.size > 1
         if shard and not self._will_shard:
-            say("There is one device, so shard=True has nothing to divide.")
+            logger.info("There is one device, so shard=True has nothing to divide.")
         if not self._will_shard and self.device != models.device_of(model):
             model.to(self.device)
         self._objective = Objective(loss, "validate")
         # BatchNorm cannot train on one sample.
         normalises = any(isinstance(module, BatchNorm) for module in model.modules())
         least = 2 if normalises and not recipe.sync_batch_norm else 1
-        self.feed = feed_of(train, seed=recipe.seed, name="train", ranks=ranks, least=least)
-        self._val = None if val is None else HeldOut(val, name="val", ranks=ranks)
+        self.source = batch_source_for(
+            train, seed=recipe.seed, name="train", ranks=ranks, least=least
+        )
+        self._val = None if val is None else EvalData(val, name="val", ranks=ranks)
         if self._val is not None:
             self._val.warn_of_dropped_samples()
         if isinstance(loss, nn.Module):
             loss.to(self.device)
-        self.companions = self._objective.companions(model)
-        self.streams = Streams(self.device, generators_in((model, self._objective.loss)))
-        self.steering = Steering(recipe)
+        self.aux_modules = self._objective.aux_modules(model)
+        self.rng = RNGState(self.device, generators_in((model, self._objective.loss)))
+        self.best_tracker = BestTracker(recipe)
         self.val_key: str | None = None
         steers = recipe.early_stopping or recipe.keep_best
         loss_with_code = LOSSES.with_code(self._objective.loss)
@@ -100,24 +102,24 @@ class Job:
     def running(self) -> Iterator[None]:
         """Set the modes and build the engine. Afterwards nobody can tell a skip from a run."""
         with ExitStack() as stack:
-            stack.enter_context(self.streams.preserved())
-            stack.enter_context(self.feed.streams.preserved())
+            stack.enter_context(self.rng.preserved())
+            stack.enter_context(self.source.rng.preserved())
             stack.enter_context(modes.training(self.model))
             stack.enter_context(devices.deterministic(self.device))
             stack.callback(self._identity.remember_wear)
-            stack.callback(self.feed.rewind)
-            stack.callback(self.feed.close)
+            stack.callback(self.source.rewind)
+            stack.callback(self.source.close)
             if self._val is not None:
                 stack.callback(self._val.close)
-            stack.enter_context(models.keeping_buffers(self.companions))
+            stack.enter_context(models.keeping_buffers(self.aux_modules))
 
             if any(map(nn.parameter.is_lazy, [*self.model.parameters(), *self.model.buffers()])):
                 with modes.evaluating(self.model):  # to give lazy layers their shapes
-                    batch = to_device(self.feed.first(), models.device_of(self.model))
-                    self.streams.seed(self.recipe.seed, "evaluation", 0)
+                    batch = to_device(self.source.first(), models.device_of(self.model))
+                    self.rng.seed(self.recipe.seed, "evaluation", 0)
                     self._objective(self.model, batch)
             self._identity.meet_data()
-            self.feed.settle()
+            self.source.settle()
             self._build_engine()
             yield
 
@@ -129,7 +131,7 @@ class Job:
         parts = identity.setting_parts(identity_of(self.recipe), config) | parts
         parts[identity.WEIGHTS] = identity.weights_digest(self.model)
         if self._val is not None:
-            self.val_key = self.leader.lead(partial(self._identity.key_of, self._val.data))
+            self.val_key = self.rank_zero.lead(partial(self._identity.key_of, self._val.data))
 
         try:
             first_loss, metrics = self.first_loss(), {}
@@ -139,7 +141,7 @@ class Job:
         except Exception as error:
             error.add_note(_HOW_LOSSES_ARE_CALLED)
             raise
-        self.steering.check(metrics)
+        self.best_tracker.check(metrics)
 
         removed, head = thinning_of(self.model)
         kind = "cpu" if self.device.type == "cpu" else devices.describe(self.device)
@@ -151,7 +153,7 @@ class Job:
             thinned={"removed": removed, "head": head} if removed or head else None,
             recipe=plain(fields_of(self.recipe, defaults=True)),
             config=plain(dict(config)),
-            batch_size=getattr(self.feed.loader.batch_sampler, "batch_size", None),
+            batch_size=getattr(self.source.loader.batch_sampler, "batch_size", None),
             fingerprint=parts | data_files.parts(),
             first_loss={
                 "loss": str(first_loss),
@@ -164,13 +166,13 @@ class Job:
 
     def first_loss(self) -> float:
         """Return the loss of the first batch, leaving no trace in the model."""
-        batch = self.feed.first()
+        batch = self.source.first()
         self.seed_step(0)
         return try_loss(self.engine, batch)
 
     def seed_step(self, step: int) -> None:
         """Start the random streams of a step, counted from 0."""
-        self.streams.seed(self.recipe.seed, "step", step, *self.ranks.salt)
+        self.rng.seed(self.recipe.seed, "step", step, *self.ranks.salt)
 
     def validate(self, watch: Watch = iter) -> dict[str, float]:
         """Return the "val/" metrics; none if there is no `val`."""
@@ -191,7 +193,7 @@ class Job:
             self.shards.distribute()
 
     def _build_engine(self) -> None:
-        recipe, length = self.recipe, self.feed.length
+        recipe, length = self.recipe, self.source.length
         self.planned_steps = recipe.steps
         if recipe.epochs is not None and length is not None:
             self.planned_steps = recipe.epochs * math.ceil(length / recipe.accumulate)
@@ -200,7 +202,7 @@ class Job:
         if self.planned_steps:
             recipe = dataclasses.replace(recipe, epochs=None, steps=self.planned_steps)
         if self._will_shard:
-            self.shards = Shards(self.model, self.ranks, self.device)
+            self.shards = ShardedModel(self.model, self.ranks, self.device)
         model = self.shards or self.model
         self.engine = Engine(model, self._objective.loss, recipe, distributed=self.ranks)
         self._evaluator = Evaluator(model, self._objective, self.ranks)

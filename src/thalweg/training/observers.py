@@ -8,8 +8,8 @@ from typing import Any, Concatenate, ParamSpec
 from torch import nn
 
 from thalweg.core import models
-from thalweg.core.checks import whole_number
-from thalweg.core.notices import say
+from thalweg.core.checks import check_int
+from thalweg.core.notices import logger
 from thalweg.core.probes import Probe, checked_probes, is_probed
 from thalweg.engine.result import StepResult
 from thalweg.runs.directory import RunDirectory
@@ -31,8 +31,8 @@ def _on_the_first_rank(method: Method[Arguments]) -> Method[Arguments]:
     @wraps(method)
     def led(self: "Observers", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
         if self._job.shards:
-            self._job.leader.lead(lambda: method(self, *args, **kwargs))
-        elif self._job.ranks.is_first:
+            self._job.rank_zero.lead(lambda: method(self, *args, **kwargs))
+        elif self._job.ranks.is_rank_zero:
             method(self, *args, **kwargs)
 
     return led
@@ -51,10 +51,10 @@ class Observers:
         self._job, self._probes = job, checked_probes(probes)
         self._owners: dict[str, int] = {}
         self._is_started = False
-        recipe, length = job.recipe, job.feed.length
+        recipe, length = job.recipe, job.source.length
         # Early stopping may end the run anywhere, so its length counts as unknown.
         last = None if recipe.early_stopping else job.planned_steps
-        if whole_number("histograms", histograms, least=0) == 1:
+        if check_int("histograms", histograms, least=0) == 1:
             raise ValueError("histograms counts moments of the run: give 2 or more, or 0 for none.")
         self._moments = Spacing(int(histograms), 1, last)
         self._plan = SnapshotPlan(
@@ -73,7 +73,9 @@ class Observers:
         if steps := {s for s in self._plan.steps - {*stored} if s <= max(stored, default=s)}:
             missing.append(f"snapshot of {listed(steps)}")
         if missing:
-            say(f"It has no {' and no '.join(missing)}. For those, train again with resume=False.")
+            logger.info(
+                f"It has no {' and no '.join(missing)}. For those, train again with resume=False."
+            )
 
     @_on_the_first_rank
     def start(
@@ -134,7 +136,7 @@ class Observers:
 
     def _model(self, *, gradients: bool = False) -> nn.Module:
         if self._job.shards:
-            self._job.leader.together(self._job.collect, gradients)
+            self._job.rank_zero.together(self._job.collect, gradients)
         return self._job.model
 
     def _probe(self, step: int, *, due: bool) -> None:
@@ -150,9 +152,9 @@ class Observers:
         job = self._job
         try:
             with (
-                job.feed.streams.preserved(),
-                job.streams.seeded(job.recipe.seed, "probe", step),
-                models.keeping_buffers(job.companions),
+                job.source.rng.preserved(),
+                job.rng.seeded(job.recipe.seed, "probe", step),
+                models.keeping_buffers(job.aux_modules),
             ):
                 values = self._probes[index](self._model())
         except Exception as error:

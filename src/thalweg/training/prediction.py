@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from thalweg.core import dispatch, models, modes
-from thalweg.core.batches import Spare, cpu_copy, is_texts, map_leaves, to_device
+from thalweg.core.batches import PaddingBatch, cpu_copy, is_texts, map_leaves, to_device
 from thalweg.core.fingerprint import generators_in
 from thalweg.core.notices import warn
-from thalweg.core.seeding import Streams
-from thalweg.data.held_out import Data, HeldOut
+from thalweg.core.seeding import RNGState
+from thalweg.data.eval_data import Data, EvalData
+from thalweg.parallel.context import DistContext
 from thalweg.parallel.devices import Devices, visiting
-from thalweg.parallel.launch import spread
-from thalweg.parallel.ranks import Ranks
+from thalweg.parallel.launch import launch
 
 Forward = Callable[[Any, Any], Any]
 
@@ -44,22 +44,22 @@ def predict(
     if forward is not None and not callable(forward):
         raise TypeError(f"forward must be a function forward(model, batch), got {forward!r}.")
 
-    def work(ranks: Ranks) -> Any:
-        held_out, call, outputs = HeldOut(data, ranks=ranks), forward or _Asking(), []
-        held_out.warn_of_dropped_samples()
+    def work(ranks: DistContext) -> Any:
+        eval_data, call, outputs = EvalData(data, ranks=ranks), forward or _Asking(), []
+        eval_data.warn_of_dropped_samples()
         with (
             visiting(model, ranks.device) as device,
-            (streams := Streams(device, generators_in((model, forward)))).preserved(),
+            (rng := RNGState(device, generators_in((model, forward)))).preserved(),
             modes.evaluating(model),
             models.keeping_buffers(model),
-            held_out.once() as batches,
+            eval_data.once() as batches,
         ):
             for position, batch in enumerate(batches):
-                streams.seed(0, "evaluation", position, *ranks.salt)
-                is_spare = isinstance(batch, Spare)
-                output = call(model, to_device(batch.batch if is_spare else batch, device))
-                outputs.append([] if is_spare else [cpu_copy(output)])
-        if held_out.divides_itself:
+                rng.seed(0, "evaluation", position, *ranks.salt)
+                is_padding = isinstance(batch, PaddingBatch)
+                output = call(model, to_device(batch.batch if is_padding else batch, device))
+                outputs.append([] if is_padding else [cpu_copy(output)])
+        if eval_data.divides_itself:
             warn(
                 "The data deals its samples out to the ranks itself, so their order is not known. "
                 "The outputs are by batch, then by rank: return an id with each, or pass devices=1."
@@ -67,7 +67,7 @@ def predict(
         rounds = zip(*ranks.gather(outputs), strict=True)
         return _joined([output for shares in rounds for share in shares for output in share])
 
-    return spread(devices, work)
+    return launch(devices, work)
 
 
 class _Asking:

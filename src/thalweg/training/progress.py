@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import Self
 
-from thalweg.core.notices import printable, say
+from thalweg.core.notices import logger, printable
 from thalweg.core.units import format_seconds
-from thalweg.engine.overflow import Overflow
+from thalweg.engine.nonfinite import Overflow
 from thalweg.engine.result import StepResult
 
 _BAR_SECONDS, _LINE_SECONDS = 0.1, 30.0
@@ -41,7 +41,7 @@ class Progress:
         if self._bar:
             self._bar.display.stop()
         if self._skips > _FIRST_SKIPS:
-            say(f"Skipped {self._skips} non-finite steps; the run's history lists them.")
+            logger.info(f"Skipped {self._skips} non-finite steps; the run's history lists them.")
 
     def step(self, epoch: int, result: StepResult, *, rescaled: bool) -> None:
         """Take note of a step. A bad one is reported even if progress is not shown.
@@ -51,7 +51,7 @@ class Progress:
         """
         self._step, self._lr = result.step, result.lr
         if result.rolled_back_to is not None:
-            say(
+            logger.info(
                 f"The loss spiked to {result.loss:.4g} at step {result.step}. Going on from the "
                 f"result of step {result.rolled_back_to}, without the batches in between."
             )
@@ -59,7 +59,7 @@ class Progress:
             self._skips += 1
             if self._skips <= _FIRST_SKIPS:
                 place = Overflow(result.phase, result.culprit, rank=result.bad_rank)
-                say(f"Skipped step {result.step}, which went non-finite in {place}.")
+                logger.info(f"Skipped step {result.step}, which went non-finite in {place}.")
         elif not result.skipped:
             self._recent.add(result.loss)
             self._epoch.add(result.loss)

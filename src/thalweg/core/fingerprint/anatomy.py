@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from thalweg.core import torch_compat
 from thalweg.core.fingerprint import code
 from thalweg.core.fingerprint.origin import is_library_file, is_library_module
 from thalweg.core.models import gradient_hooks, unwrap
@@ -34,8 +35,7 @@ _NUMBERS = {int, float, bool}
 _INERT_TYPES = (logging.Logger, logging.LoggerAdapter, torch.device, type(os.environ))
 _INERT_MODULES = {"_thread", "threading", "queue", "multiprocessing.synchronize"}
 _INERT_MODULES |= {"multiprocessing.queues", "tqdm.std", "rich.console"}
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
-_MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) | {torch_compat.COMPILED_CALL}
 # Libraries stamp objects with these, which differ between versions or even between processes.
 _STAMPS = {"_original_object_hash", "_commit_hash", "transformers_version", "_sklearn_version"}
 _NOT_BEHAVIOUR = {"__repr__", "__str__", "__annotate__", "__annotate_func__", "_abc_impl"}
@@ -155,7 +155,7 @@ def _function(function: FunctionType) -> tuple[str, Parts]:
 
 def _decorator_settings(wrapper: FunctionType) -> Parts:
     """Yield what tells `vmap(f, 0)` from `vmap(f, 1)`, but none of a library's machinery."""
-    if "_dynamo" in wrapper.__code__.co_filename:  # compiling changes no mathematics
+    if torch_compat.is_compiler_code(wrapper.__code__.co_filename):  # it changes no mathematics
         return
     for name, value in inspect.getclosurevars(wrapper).nonlocals.items():
         context = getattr(value, "__self__", value)
@@ -181,10 +181,10 @@ def _module(module: nn.Module) -> tuple[str, Parts]:
     }
     if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):  # their code is data
         attributes = {"code": getattr(module, "code", None)}
-    hooks = [(name, hook) for name in _MODULE_HOOKS for hook in getattr(module, name).values()]
-    for name, parameter in module._parameters.items():
+    hooks, parameters = torch_compat.module_hooks(module), torch_compat.own_parameters(module)
+    for name, parameter in parameters.items():
         hooks += [(f"{name}.{key}", item) for key, item in _attached_to(parameter)]
-    members = module._parameters, module._buffers, module._modules
+    members = parameters, torch_compat.own_buffers(module), torch_compat.children(module)
     parts = attributes | {name: member for kind in members for name, member in kind.items()}
     return f"layer training={module.training}", [class_of(module), *parts.items(), *hooks]
 

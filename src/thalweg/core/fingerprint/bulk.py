@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from thalweg.core.torch_compat import write_count
+
 Bulk = Tensor | np.ndarray[Any, Any]
 
 # In bytes. Stored digests depend on the first two.
@@ -54,7 +56,7 @@ class Reader:
 def glimpse(bulk: Bulk) -> bytes | memoryview:
     """Return something cheap that a write in this process is likely, but not sure, to change."""
     if type(bulk) is Tensor and not bulk.is_inference():
-        return b"%d %d" % (id(bulk), bulk._version)
+        return b"%d %d" % (id(bulk), write_count(bulk))
     # NumPy counts no writes, and parameters are often written through `.data`.
     step = (bulk.nbytes // _SAMPLE) | 1
     if step == 1:

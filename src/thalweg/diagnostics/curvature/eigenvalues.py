@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from thalweg.core.checks import fraction, magnitude, whole_number
+from thalweg.core.checks import check_fraction, check_int, check_positive
 from thalweg.core.objective import Loss
-from thalweg.data.held_out import Data
+from thalweg.data.eval_data import Data
 from thalweg.diagnostics.curvature.hessian import Vector, hessian_of
 from thalweg.diagnostics.curvature.results import Eigenpairs
 from thalweg.diagnostics.curvature.solver import extreme
@@ -104,7 +104,7 @@ def hessian_product(
 
 def checked_tolerance(tolerance: float) -> float:
     """Return `tolerance`, which must lie between 0 and 1."""
-    return fraction("tolerance", magnitude("tolerance", tolerance, zero=False))
+    return check_fraction("tolerance", check_positive("tolerance", tolerance))
 
 
 def _end(
@@ -118,7 +118,7 @@ def _end(
     seed: int,
     devices: Devices,
 ) -> Eigenpairs:
-    k = whole_number("k", k, least=1)
+    k = check_int("k", k, least=1)
     tolerance = None if tolerance is None else checked_tolerance(tolerance)
     with hessian_of(model, loss, data, samples, seed, devices) as hessian:
         if k > hessian.size:

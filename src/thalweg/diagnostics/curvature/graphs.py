@@ -1,7 +1,6 @@
 """Getting autograd to differentiate twice, and noticing when it cannot."""
 
 import math
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from thalweg.core import torch_compat
 from thalweg.core.batches import map_leaves
 from thalweg.core.models import device_of
 
@@ -33,15 +33,15 @@ def twice_differentiable(model: nn.Module) -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast(device_of(model).type, enabled=False))
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        if "torch._dynamo" in sys.modules:  # or else nothing is compiled, and the import is slow
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch_compat.eagerly())
         for module in model.modules():
             if isinstance(module, nn.RNNBase):  # cuDNN's have no backward in eval mode
                 _setting(stack, torch.backends.cudnn, "enabled", False)
             if isinstance(module, nn.Embedding | nn.EmbeddingBag):
                 _setting(stack, module, "sparse", False)
         for parameter in model.parameters():
-            if hooks := parameter._backward_hooks:  # would scale or mask each derivative
+            # Gradient hooks would scale or mask each derivative.
+            if hooks := torch_compat.tensor_hooks(parameter)["register_hook"]:
                 stack.callback(hooks.update, dict(hooks))
                 hooks.clear()
         for tensor in chain(model.parameters(), model.buffers()):
@@ -81,7 +81,7 @@ def require_second_derivative(gradient: Iterable[Tensor]) -> None:
 
 def entries_of(gradient: Iterable[Tensor]) -> int:
     """Count the entries of every tensor in a graph: more than it holds on to."""
-    return sum(math.prod(out.shape) for node in _nodes(gradient) for out in node._input_metadata)
+    return sum(sum(map(math.prod, torch_compat.gradient_shapes(node))) for node in _nodes(gradient))
 
 
 def _nodes(tensors: Iterable[Tensor]) -> set[Any]:

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from thalweg.core import models, modes
 from thalweg.core.batches import sample_count, to_device
-from thalweg.core.checks import unknown, whole_number
+from thalweg.core.checks import check_int, unknown
 from thalweg.core.objective import Loss, Objective
 from thalweg.core.seeding import MAX_SEED, generator_for
-from thalweg.data.held_out import Data, HeldOut, draw_samples
+from thalweg.data.eval_data import Data, EvalData, draw_samples
 from thalweg.diagnostics.curvature.graphs import (
     NoCurvatureError,
     NotFiniteError,
@@ -43,7 +43,7 @@ class Hessian:
         self, model: nn.Module, objective: Objective, batches: Iterable[Any], seed: int
     ) -> None:
         self._model, self._objective, self._batches, self._seed = model, objective, batches, seed
-        self._streams = objective.streams(model)
+        self._rng = objective.rng(model)
         self._named = _trainable(model)
         self._parameters = list(self._named.values())
         self.device = models.device_of(model)
@@ -143,7 +143,7 @@ class Hessian:
 
     def _gradient(self, position: int, batch: Any) -> tuple[float, dict[int, Tensor]]:
         """Return a batch's weight, and those parts of its gradient that are not constant."""
-        self._streams.seed(0, "evaluation", position)  # the noise that `evaluate` sees
+        self._rng.seed(0, "evaluation", position)  # the noise that `evaluate` sees
         score = self._objective(self._model, widened(to_device(batch, self.device)))
         if not score.weight:
             return 0.0, {}
@@ -174,25 +174,25 @@ def hessian_of(
     """Borrow `model` in eval mode, and give it back with its weights and the random streams."""
     model = models.unwrap(models.require_module(model))
     objective = Objective(loss, "validate")
-    seed = whole_number("seed", seed, least=0, most=MAX_SEED)
+    seed = check_int("seed", seed, least=0, most=MAX_SEED)
     if count_of(devices) > 1:
         raise ValueError(
             f"Curvature is computed on one device, got devices={devices!r}. Name one, as in "
             'devices="cuda:0".'
         )
     if samples is not None:
-        data = draw_samples(data, whole_number("samples", samples, least=1), seed)
-    batches = HeldOut(data, seed=seed)
+        data = draw_samples(data, check_int("samples", samples, least=1), seed)
+    batches = EvalData(data, seed=seed)
     if not any(p.numel() for p in _trainable(model).values()):
         raise NoCurvatureError(
             f"{type(model).__name__} has no trainable parameter, so it has no Hessian. "
             "Call model.requires_grad_() first."
         )
-    everything = nn.ModuleList([model, objective.companions(model)])
+    everything = nn.ModuleList([model, objective.aux_modules(model)])
     with (
         torch.inference_mode(False),
         visiting(model, devices),
-        objective.streams(model).preserved(),
+        objective.rng(model).preserved(),
         modes.evaluating(everything),
         models.keeping_buffers(everything),
         models.keeping_weights(model),  # which a layer may constrain as it runs

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from thalweg.core.checks import magnitude, whole_number
+from thalweg.core.checks import check_int, check_positive
 from thalweg.diagnostics.saved import Saved
 
 Floats = NDArray[np.float64]
@@ -73,8 +73,8 @@ class Spectrum(Saved):
         low, high = min(self.lowest[0], self.nodes[0]), max(self.top[0], self.nodes[-1])
         if width is None:
             width = 0.01 * (max(high - low, 1e-3 * abs(high)) or 1.0)
-        width = magnitude("width", width, zero=False)
-        x = np.linspace(low - 4 * width, high + 4 * width, whole_number("points", points, least=2))
+        width = check_positive("width", width)
+        x = np.linspace(low - 4 * width, high + 4 * width, check_int("points", points, least=2))
         bumps = np.exp(-0.5 * np.square((x[:, None] - self.nodes) / width))
         return x, bumps @ self.weights / (width * np.sqrt(2 * np.pi))
 

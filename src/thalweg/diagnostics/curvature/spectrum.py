@@ -7,9 +7,9 @@ import torch
 from scipy.linalg import eigh_tridiagonal
 from torch import Tensor, nn
 
-from thalweg.core.checks import whole_number
+from thalweg.core.checks import check_int
 from thalweg.core.objective import Loss
-from thalweg.data.held_out import Data
+from thalweg.data.eval_data import Data
 from thalweg.diagnostics.curvature.eigenvalues import checked_tolerance
 from thalweg.diagnostics.curvature.hessian import Hessian, hessian_of
 from thalweg.diagnostics.curvature.results import Floats, Spectrum, Trace
@@ -40,7 +40,7 @@ def trace(
         >>> trace(nn.Linear(2, 1, bias=False), "l2_loss", batches)
         Trace(value=5.0, error=0.0)
     """
-    vectors = whole_number("vectors", vectors, least=2)
+    vectors = check_int("vectors", vectors, least=2)
     with hessian_of(model, loss, data, samples, seed, devices) as hessian:
         if not hessian.scale:
             return Trace(0.0, 0.0)
@@ -80,9 +80,9 @@ def spectrum(
         >>> spectrum(nn.Linear(2, 1, bias=False), "l2_loss", batches)
         <Spectrum from 0.5 to 4.5, trace 5 ± 0>
     """
-    k, vectors = whole_number("k", k, least=1), whole_number("vectors", vectors, least=2)
-    quadratures = whole_number("quadratures", quadratures, least=1)
-    nodes, tolerance = whole_number("nodes", nodes, least=2), checked_tolerance(tolerance)
+    k, vectors = check_int("k", k, least=1), check_int("vectors", vectors, least=2)
+    quadratures = check_int("quadratures", quadratures, least=1)
+    nodes, tolerance = check_int("nodes", nodes, least=2), checked_tolerance(tolerance)
     with hessian_of(model, loss, data, samples, seed, devices) as hessian:
         if hessian.scale and hessian.size <= DENSE:
             places = torch.linalg.eigvalsh(dense(hessian)).numpy()

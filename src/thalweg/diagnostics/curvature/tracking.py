@@ -4,11 +4,11 @@ import math
 
 from torch import nn
 
-from thalweg.core.checks import whole_number
+from thalweg.core.checks import check_int
 from thalweg.core.objective import Loss, Objective
 from thalweg.core.probes import Probe
 from thalweg.core.seeding import MAX_SEED
-from thalweg.data.held_out import Data, draw_samples
+from thalweg.data.eval_data import Data, draw_samples
 from thalweg.diagnostics.curvature.eigenvalues import checked_tolerance, sharpness
 from thalweg.diagnostics.curvature.graphs import NotFiniteError
 
@@ -36,8 +36,8 @@ def sharpness_probe(
     """
     Objective(loss, "validate")  # so that a wrong loss is refused before training
     tolerance = checked_tolerance(tolerance)
-    seed = whole_number("seed", seed, least=0, most=MAX_SEED)
-    batches = draw_samples(data, whole_number("samples", samples, least=1), seed)
+    seed = check_int("seed", seed, least=0, most=MAX_SEED)
+    batches = draw_samples(data, check_int("samples", samples, least=1), seed)
 
     def measure(model: nn.Module) -> dict[str, float]:
         try:

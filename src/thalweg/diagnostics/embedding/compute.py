@@ -13,11 +13,11 @@ from rich.console import Console
 from rich.progress import track
 from torch import nn
 
-from thalweg.core.checks import magnitude, switch, whole_number
-from thalweg.core.notices import say
+from thalweg.core.checks import check_bool, check_int, check_positive
+from thalweg.core.notices import logger
 from thalweg.core.objective import Loss
 from thalweg.core.seeding import MAX_SEED
-from thalweg.data.held_out import Data
+from thalweg.data.eval_data import Data
 from thalweg.diagnostics.embedding.descent import Setting, descend
 from thalweg.diagnostics.embedding.features import Features, Pool, features
 from thalweg.diagnostics.embedding.labels import as_array, checked_labels
@@ -143,12 +143,14 @@ def sweep(
     if workers is None:
         worthwhile = len(given.values) * len(settings) // _WORTH_A_PROCESS
         workers = max(min(joblib.cpu_count(), worthwhile), 1)
-    workers = min(whole_number("workers", workers, least=1), len(settings))
+    workers = min(check_int("workers", workers, least=1), len(settings))
 
     console = Console(stderr=True)
-    hidden = not (switch("progress", progress) and console.is_terminal)
+    hidden = not (check_bool("progress", progress) and console.is_terminal)
     if left_out:
-        say(f"Left out the perplexity {', '.join(f'{p:g}' for p in left_out)}: {_bound(given)}.")
+        logger.info(
+            f"Left out the perplexity {', '.join(f'{p:g}' for p in left_out)}: {_bound(given)}."
+        )
     pictures = _pictures(given, settings, seed, workers)
     shown = track(pictures, "t-SNE", len(settings), console=console, transient=True, disable=hidden)
     return Sweep(tuple(shown), left_out)
@@ -158,7 +160,7 @@ def _pictures(
     given: Features, settings: Sequence[Setting], seed: int, workers: int
 ) -> Iterator[Embedding]:
     """Yield a picture for each setting. Those of one perplexity must follow each other."""
-    seed = whole_number("seed", seed, least=0, most=MAX_SEED)
+    seed = check_int("seed", seed, least=0, most=MAX_SEED)
     values = _standardised(given.values)
     neighbours = Neighbours(values, max(setting.perplexity for setting in settings))
     start = first_picture(values, seed)
@@ -222,7 +224,7 @@ def _bound(given: Features) -> str:
 
 
 def _positive(name: str, value: object) -> float:
-    return magnitude(name, value, zero=False)
+    return check_positive(name, value)
 
 
 def _from_one(name: str, value: object) -> float:

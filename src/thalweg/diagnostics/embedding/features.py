@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from thalweg.core import batches, dispatch, models, modes
-from thalweg.core.checks import whole_number
+from thalweg.core.checks import check_int
 from thalweg.core.norms import widened
 from thalweg.core.objective import Loss, Objective
 from thalweg.core.seeding import MAX_SEED, generator_for
-from thalweg.data.held_out import Data, HeldOut, draw_samples
+from thalweg.data.eval_data import Data, EvalData, draw_samples
 from thalweg.diagnostics.embedding.labels import checked_labels, labels_in
 from thalweg.diagnostics.embedding.tap import NoEmbeddingError, Tap
 from thalweg.parallel.devices import Devices, visiting
@@ -73,8 +73,8 @@ def features(
         ((8, 16), 'input of layer 2')
     """
     model = models.unwrap(models.require_module(model))
-    samples = whole_number("samples", samples, least=1)
-    seed = whole_number("seed", seed, least=0, most=MAX_SEED)
+    samples = check_int("samples", samples, least=1)
+    seed = check_int("seed", seed, least=0, most=MAX_SEED)
     if pool is not None and not callable(pool):
         raise TypeError(f"pool must be a function, such as `lambda x: x.mean(1)`, got {pool!r}.")
     tap = Tap(model, layer)
@@ -82,9 +82,9 @@ def features(
 
     rows, found = [], []
     with visiting(model, devices) as device:
-        everything = nn.ModuleList([model, objective.companions(model)])
+        everything = nn.ModuleList([model, objective.aux_modules(model)])
         with (
-            objective.streams(model).seeded(seed, "embedding"),
+            objective.rng(model).seeded(seed, "embedding"),
             modes.evaluating(everything),
             models.keeping_buffers(everything),
             closing(_labelled(data, labels, samples, seed)) as labelled,
@@ -122,7 +122,7 @@ def _labelled(
         )
     given, start = checked_labels(labels, None), 0
     wanted = np.random.default_rng(seed).permutation(len(given)) < samples
-    with closing(iter(HeldOut(data, seed=seed))) as every_batch:
+    with closing(iter(EvalData(data, seed=seed))) as every_batch:
         for batch in every_batch:
             (chosen,) = wanted[start : start + _count(batch)].nonzero()
             if len(chosen):

@@ -1,14 +1,14 @@
 """Listening at one layer while the model runs."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from thalweg.core import models
+from thalweg.core import models, torch_compat
 from thalweg.core.checks import unknown
 
 
@@ -51,7 +51,7 @@ class Tap:
         register = (
             layer.register_forward_hook if self._is_output else layer.register_forward_pre_hook
         )
-        with register(hook, with_kwargs=True), _eager(self._model):
+        with register(hook, with_kwargs=True), torch_compat.eagerly():
             run()
         if not kept:
             raise NoEmbeddingError(
@@ -62,9 +62,11 @@ class Tap:
 
     def _last_called(self, run: Callable[[], object]) -> str:
         called: list[nn.Module] = []
-        with ExitStack() as hooks, _eager(self._model):
+        with ExitStack() as hooks, torch_compat.eagerly():
             for name, layer in self._layers.items():
-                has_weights = layer._parameters or parametrize.is_parametrized(layer)
+                has_weights = torch_compat.own_parameters(layer) or parametrize.is_parametrized(
+                    layer
+                )
                 if has_weights and "parametrizations" not in name.split("."):
                     _require_hooks(layer)
                     hook = layer.register_forward_pre_hook(lambda module, _: called.append(module))
@@ -95,12 +97,3 @@ def _require_hooks(layer: nn.Module) -> None:
             "A scripted layer cannot be listened to. Pass the plain model, or compute the "
             "features yourself and give them to tw.embedding.tsne."
         )
-
-
-@contextmanager
-def _eager(model: nn.Module) -> Iterator[None]:
-    """Code that is compiled already would not notice a new hook."""
-    with ExitStack() as stack:
-        if any(map(models.is_compiled, model.modules())):
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield

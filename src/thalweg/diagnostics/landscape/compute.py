@@ -9,7 +9,7 @@ import numpy as np
 
 from thalweg.core.checks import known_arguments
 from thalweg.core.objective import Loss
-from thalweg.data.held_out import Data
+from thalweg.data.eval_data import Data
 from thalweg.diagnostics.landscape import frames
 from thalweg.diagnostics.landscape.frames import Frame, Plan
 from thalweg.diagnostics.landscape.meter import Meter

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from thalweg.core import models
+from thalweg.core import models, torch_compat
 from thalweg.core.checks import unknown
 
 NORMALIZATIONS = ("filter", "layer", "none")
@@ -71,7 +71,7 @@ def _filters(tensor: Tensor, layer: nn.Module, output_axis: int | None) -> Tenso
     """View a weight in four axes, so that the second and the fourth run within one filter."""
     if not tensor.numel():
         return tensor.view(0, 1, 1, 1)
-    if isinstance(layer, nn.modules.conv._ConvTransposeNd):
+    if isinstance(layer, torch_compat.ConvTranspose):
         return tensor.view(layer.groups, len(tensor) // layer.groups, tensor.shape[1], -1)
     if output_axis == -1 or type(layer).__name__ == "Conv1D":  # Hugging Face's is (in, out)
         return tensor.view(1, -1, tensor.shape[-1], 1)

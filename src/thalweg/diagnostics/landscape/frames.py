@@ -11,9 +11,8 @@ import torch
 from torch import nn
 
 from thalweg.core import models
-from thalweg.core.checks import known_name, whole_number
+from thalweg.core.checks import check_int, known_name
 from thalweg.core.objective import Loss
-from thalweg.core.subspace import Subspace, principal_axes
 from thalweg.diagnostics.landscape import arrays, planes
 from thalweg.diagnostics.landscape.directions import (
     NORMALIZATIONS,
@@ -35,6 +34,7 @@ from thalweg.diagnostics.landscape.waypoints import (
     title_of,
 )
 from thalweg.runs.run import Run
+from thalweg.weights.subspace import Subspace, principal_axes
 
 ENDS = np.array([[0.0], [1.0]])  # of a line between two models
 _COPIES = "A list of `model.state_dict()` must hold copies, as in `copy.deepcopy(...)`."
@@ -126,7 +126,7 @@ def plan_line(
     _require_movable(model, frozen_too=between is not None)
     policy = _batch_norm_policy(options, through_models=between is not None)
     if between is None:
-        count = whole_number("directions", 8 if directions is None else directions, least=1)
+        count = check_int("directions", 8 if directions is None else directions, least=1)
         name = "filter" if options.normalization is None else options.normalization
         inputs = known_name("normalization", name, NORMALIZATIONS), count
         # Its directions are drawn one at a time, as they are measured.

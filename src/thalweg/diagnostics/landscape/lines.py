@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from thalweg.core.checks import whole_number
+from thalweg.core.checks import check_int
 from thalweg.core.objective import Loss
-from thalweg.data.held_out import Data
+from thalweg.data.eval_data import Data
 from thalweg.diagnostics.landscape import drawing, exporting, frames
 from thalweg.diagnostics.landscape.directions import (
     random_directions,
@@ -124,7 +124,7 @@ def line(
         0.0
     """
     options = Options(
-        size=whole_number("size", size, least=3, most=256),
+        size=check_int("size", size, least=3, most=256),
         span=span,
         tolerance=0,
         samples=samples,

@@ -18,7 +18,7 @@ from thalweg.diagnostics.landscape.readings import (
     columns,
     relative_error,
 )
-from thalweg.parallel.ranks import Ranks
+from thalweg.parallel.context import DistContext
 
 _PRECISION_CHECKS = 9
 _MOST_OUTPUTS = 1000  # points whose outputs are kept
@@ -34,7 +34,7 @@ class Meter:
     def __init__(
         self,
         gauge: Gauge,
-        ranks: Ranks,
+        ranks: DistContext,
         journal: Journal,
         precision: str,
         show: Callable[[int], None],
@@ -105,13 +105,13 @@ class Meter:
         return [known[key] for key in keys]
 
 
-def serve(gauge: Gauge, ranks: Ranks) -> None:
+def serve(gauge: Gauge, ranks: DistContext) -> None:
     """Take this rank's share of what the first asks for, until it is done."""
     while (requests := ranks.broadcast(None)) is not None:
         _together(gauge, ranks, requests)
 
 
-def _together(gauge: Gauge, ranks: Ranks, requests: Sequence[Request]) -> list[Reading]:
+def _together(gauge: Gauge, ranks: DistContext, requests: Sequence[Request]) -> list[Reading]:
     shares = ranks.gather(gauge.read(requests[ranks.rank :: ranks.size]))
     return [shares[index % ranks.size][index // ranks.size] for index in range(len(requests))]
 

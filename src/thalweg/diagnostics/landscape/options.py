@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from thalweg.core.checks import known_name, magnitude, switch, whole_number
+from thalweg.core.checks import check_bool, check_int, check_nonnegative, known_name
 from thalweg.core.seeding import MAX_SEED
 from thalweg.diagnostics.landscape.readings import Floats
 from thalweg.parallel.devices import Devices
@@ -40,17 +40,17 @@ class Options:
     def __post_init__(self) -> None:
         pair = isinstance(self.size, list | tuple) and len(self.size) == 2
         for side in self.sides if pair else [self.size]:
-            whole_number("size", side, least=3, most=256)
-        whole_number("samples", self.samples, least=1)
-        object.__setattr__(self, "seed", whole_number("seed", self.seed, least=0, most=MAX_SEED))
-        magnitude("tolerance", self.tolerance)
+            check_int("size", side, least=3, most=256)
+        check_int("samples", self.samples, least=1)
+        object.__setattr__(self, "seed", check_int("seed", self.seed, least=0, most=MAX_SEED))
+        check_nonnegative("tolerance", self.tolerance)
         self._spell("precision", ("fp32", "bf16"))
         if self.batch_norm is not None:
             self._spell("batch_norm", ("frozen", "recompute", "blend"))
-        switch("progress", self.progress)
-        switch("fast", self.fast)
+        check_bool("progress", self.progress)
+        check_bool("fast", self.fast)
         if self.points_at_once is not None:
-            whole_number("points_at_once", self.points_at_once, least=1)
+            check_int("points_at_once", self.points_at_once, least=1)
             if self.points_at_once > 1 and (not self.fast or self.batch_norm == "recompute"):
                 raise ValueError(
                     "points_at_once needs fast=True, and a batch_norm other than 'recompute'. "

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from thalweg.core.checks import known_name, whole_number
-from thalweg.core.weight_files import Checkpoint
+from thalweg.core.checks import check_int, known_name
 from thalweg.diagnostics.landscape.directions import NORMALIZATIONS
 from thalweg.runs.run import Run
+from thalweg.weights.files import Checkpoint
 
 Model = nn.Module | Run | Checkpoint
 Series = Run | str | os.PathLike[str] | Sequence[Model]
@@ -45,8 +45,8 @@ class PCA:
                 continue
             if not isinstance(interval, list | tuple) or len(interval) != 2:
                 raise TypeError(f"{name} must be a pair (first, last), got {interval!r}.")
-            first = whole_number(f"The first of {name}", interval[0], least=least)
-            last = whole_number(f"The last of {name}", interval[1], least=first)
+            first = check_int(f"The first of {name}", interval[0], least=least)
+            last = check_int(f"The last of {name}", interval[1], least=first)
             object.__setattr__(self, name, (first, last))
 
 
@@ -93,7 +93,7 @@ class Random:
         name = known_name("normalization", self.normalization, NORMALIZATIONS)
         object.__setattr__(self, "normalization", name)
         if self.output_axis is not None:
-            whole_number("output_axis", self.output_axis, least=-1, most=0)
+            check_int("output_axis", self.output_axis, least=-1, most=0)
             if name != "filter":
                 raise ValueError(f"output_axis is for 'filter', not for {name!r}. Leave it out.")
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from thalweg.core.notices import say
+from thalweg.core.notices import logger
 
 _BAR_SECONDS, _LINE_SECONDS = 0.1, 30.0
 
@@ -25,7 +25,7 @@ def counting(title: str, most: int, *, shown: bool) -> Iterator[Callable[[int], 
         return f"{title}: {done} of at most {most} points"
 
     if not (shown and sys.stderr.isatty()):
-        yield lambda done: say(f"{text(done)}.") if due(_LINE_SECONDS) else None
+        yield lambda done: logger.info(f"{text(done)}.") if due(_LINE_SECONDS) else None
         return
 
     from rich import console, progress  # not needed without a terminal

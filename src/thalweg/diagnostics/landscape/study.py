@@ -9,12 +9,12 @@ from typing import Any, Protocol, Self, TypeVar, cast
 import numpy as np
 from torch import nn
 
-from thalweg.core import models
+from thalweg.core import models, torch_compat
 from thalweg.core.batches import sample_count
 from thalweg.core.fingerprint import DIGEST
-from thalweg.core.notices import say, warn
+from thalweg.core.notices import logger, warn
 from thalweg.core.objective import Loss, Objective
-from thalweg.data.held_out import Data, draw_samples
+from thalweg.data.eval_data import Data, draw_samples
 from thalweg.diagnostics.landscape import arrays
 from thalweg.diagnostics.landscape.frames import Frame, Plan, blended_buffers
 from thalweg.diagnostics.landscape.gauge import Gauge
@@ -24,9 +24,9 @@ from thalweg.diagnostics.landscape.options import Options
 from thalweg.diagnostics.landscape.progress import counting
 from thalweg.diagnostics.landscape.readings import Floats
 from thalweg.diagnostics.landscape.surface import Surface
+from thalweg.parallel.context import ALONE, DistContext
 from thalweg.parallel.devices import visiting
-from thalweg.parallel.launch import spread
-from thalweg.parallel.ranks import ALONE, Ranks
+from thalweg.parallel.launch import launch
 from thalweg.runs.identity import cache_key
 
 
@@ -80,19 +80,19 @@ class Study:
         self.batches = draw_samples(self._data, self.options.samples, self.options.seed)
         self._data = None  # which the other ranks need no copy of
 
-        def on_rank(ranks: Ranks) -> T:
+        def on_rank(ranks: DistContext) -> T:
             self._ranks = ranks
             with visiting(self.model, ranks.device):
                 return work(self)
 
-        return spread(self.options.devices, on_rank)
+        return launch(self.options.devices, on_rank)
 
     def stored(self, kind: type[Result], plan: Plan, compute: Callable[[], Result]) -> Result:
         """Return the result that the store holds for these inputs, or compute and store it."""
         options = self.options
         if options.store is None:
             return compute()
-        self._key = self._ranks.by_first(lambda: self._digest(plan))
+        self._key = self._ranks.on_rank_zero(lambda: self._digest(plan))
         extent = options.sides, options.span, options.tolerance, options.precision
         path = self._file((kind.__name__, extent), ".safetensors")
 
@@ -101,9 +101,9 @@ class Study:
                 return kind.load(path) if path and path.is_file() else None
             return None
 
-        if (found := self._ranks.by_first(find)) is None:
+        if (found := self._ranks.on_rank_zero(find)) is None:
             found = compute()
-            self._ranks.by_first(lambda: path and found.save(path))
+            self._ranks.on_rank_zero(lambda: path and found.save(path))
         return found
 
     def frame(self, plan: Plan) -> Frame:
@@ -111,7 +111,7 @@ class Study:
         inputs = self.model, self.objective.loss, self.batches
         if plan.kind == "hessian":  # which the ranks may share
             return self._ranks.broadcast(plan.find(*inputs))
-        return self._ranks.by_first(lambda: plan.find(*inputs))
+        return self._ranks.on_rank_zero(lambda: plan.find(*inputs))
 
     def measure(
         self,
@@ -132,7 +132,7 @@ class Study:
         surface = Surface(self.model, self.objective, self.batches)
         with surface.borrowing():
             gauge = Gauge(surface, plan, directions, np.abs(ranges).max(axis=1), options)
-            if not ranks.is_first:
+            if not ranks.is_rank_zero:
                 serve(gauge, ranks)
                 return cast(T, ranks.broadcast(None))
             journal = Journal(self._file(directions, ".jsonl"))
@@ -149,7 +149,7 @@ class Study:
         for remark in remarks:
             if remark not in self._told:
                 self._told.add(remark)
-                say(remark)
+                logger.info(remark)
 
     def _digest(self, plan: Plan) -> str | None:
         """Digest what the value at a point depends on."""
@@ -178,6 +178,4 @@ class Study:
 def digest_of(model: nn.Module, loss: Loss, inputs: Any) -> str:
     """Digest all that a measurement of the model depends on, given its other inputs."""
     frozen = [name for name, p in models.parameters_of(model).items() if not p.requires_grad]
-    module = nn.modules.module
-    hooks = [*module._global_forward_pre_hooks.values(), *module._global_forward_hooks.values()]
-    return cache_key((model, loss, inputs, frozen, hooks))
+    return cache_key((model, loss, inputs, frozen, torch_compat.global_forward_hooks()))

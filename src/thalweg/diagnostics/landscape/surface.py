@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from thalweg.core import models, modes
 from thalweg.core.batches import clone, sample_count, to_device
 from thalweg.core.objective import Objective
+from thalweg.core.torch_compat import BatchNorm
 from thalweg.diagnostics.landscape.readings import weighted_means
 from thalweg.runs.snapshots import snapshot_of
 
@@ -29,16 +29,16 @@ class Surface:
         self.device = models.device_of(model)
         self.batches = [to_device(batch, self.device) for batch in batches]
         self.own = dict(snapshot_of(model))
-        self._everything = nn.ModuleList([model, objective.companions(model)])
+        self._everything = nn.ModuleList([model, objective.aux_modules(model)])
         self._buffer_owners = models.BufferBackup.owners(self._everything)
-        self._streams = objective.streams(model)
+        self._rng = objective.rng(model)
         self._wide = torch.float32 if self.device.type == "mps" else torch.float64
 
     @contextmanager
     def borrowing(self) -> Iterator[None]:
         """Give back the model's weights, its modes and the random streams when the block ends."""
         with (
-            self._streams.preserved(),
+            self._rng.preserved(),
             modes.evaluating(self._everything),
             models.keeping_weights(self.model),
             torch.autocast(self.device.type, enabled=False),  # only `arithmetic` has a say
@@ -89,7 +89,7 @@ class Surface:
         return weighted_means([list(batch) for batch in scalars], packed.tolist())
 
     def _call(self, position: int, watcher: AbstractContextManager[Any]) -> Scalars:
-        self._streams.seed(0, "evaluation", position)
+        self._rng.seed(0, "evaluation", position)
         batch = clone(self.batches[position])
         with watcher:
             values, weight = self.objective.unweighted(self.model, batch)
@@ -119,6 +119,6 @@ class Surface:
                 norm.momentum, norm.training = momentum, False
 
 
-def batch_norms(model: nn.Module) -> list[_BatchNorm]:
+def batch_norms(model: nn.Module) -> list[BatchNorm]:
     """Return the layers that keep running statistics over batches."""
-    return [m for m in model.modules() if isinstance(m, _BatchNorm) and m.track_running_stats]
+    return [m for m in model.modules() if isinstance(m, BatchNorm) and m.track_running_stats]

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from thalweg.core import models
 from thalweg.core.batches import map_leaves
-from thalweg.core.weight_files import Weights, read_weights
-from thalweg.core.weight_series import find_checkpoints
 from thalweg.diagnostics.landscape import arrays
 from thalweg.diagnostics.landscape.planes import PCA, Model, Series
 from thalweg.runs.record import FILE
 from thalweg.runs.run import Run
 from thalweg.runs.snapshots import FEWEST
+from thalweg.weights.files import Weights, read_weights
+from thalweg.weights.series import find_checkpoints
 
 
 class NoPlaneError(ValueError):

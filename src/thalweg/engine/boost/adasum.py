@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from thalweg.core.notices import warn
-from thalweg.parallel.ranks import Ranks
+from thalweg.core.torch_compat import foreach
+from thalweg.parallel.context import DistContext
 
 _TINY = 1e-12
 
@@ -24,7 +25,7 @@ class Nodes:
         group: Their process group.
     """
 
-    def __init__(self, count: int, ranks: Ranks) -> None:
+    def __init__(self, count: int, ranks: DistContext) -> None:
         self._ranks = ranks
         edges = [node * ranks.size // count for node in range(count + 1)]
         self._heads = edges[:-1]
@@ -37,9 +38,9 @@ class Nodes:
         """Let `update` move the weights, then put the merged step of all nodes in its place."""
         before = [weight.detach().clone() for weight in weights]
         update()
-        steps = torch._foreach_sub(before, [weight.detach() for weight in weights])
+        steps = foreach.sub(before, [weight.detach() for weight in weights])
         self._merge_into_first(steps)
-        self._ranks.copy_from_first(steps)
+        self._ranks.copy_from_rank_zero(steps)
         for weight, old, step in zip(weights, before, steps, strict=True):
             torch.sub(old, step, out=weight.detach())
 
@@ -56,7 +57,7 @@ class Nodes:
             heads = heads[::2]
 
 
-def nodes_for(count: int, ranks: Ranks) -> Nodes | None:
+def nodes_for(count: int, ranks: DistContext) -> Nodes | None:
     """Return that many nodes, or None if Adasum is off or cannot apply."""
     if count and (count == 1 or count.bit_count() > 1 or count > ranks.size):
         warn(

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from thalweg.core import files, models
-from thalweg.core.checks import fraction, magnitude, whole_number
+from thalweg.core.checks import check_fraction, check_int, check_nonnegative
 from thalweg.core.settings import Settings
-from thalweg.core.subspace import principal_axes
-from thalweg.core.weight_files import read_weights
+from thalweg.weights.files import read_weights
+from thalweg.weights.subspace import principal_axes
 
 _COMPONENTS = 32
 _LEAST_CURVATURE = 1e-20
@@ -53,12 +53,12 @@ class DimReduce(Settings):
                 raise ValueError(
                     f"n_components={self.n_components}, but the basis has {len(source)}."
                 )
-            self._settle(source=source.detach().clone(), n_components=len(source))
+            self._set(source=source.detach().clone(), n_components=len(source))
         elif isinstance(source, list | tuple) or source is not self.source:
             listed = source.values() if isinstance(source, Mapping) else source
             asked = _COMPONENTS if self.n_components is None else self.n_components
-            k = whole_number("n_components", asked, least=1)
-            self._settle(source=_Snapshots(listed), n_components=k)
+            k = check_int("n_components", asked, least=1)
+            self._set(source=_Snapshots(listed), n_components=k)
             if len(self.source) <= k:
                 raise ValueError(
                     f"n_components={k} needs at least {k + 1} snapshots, got {len(self.source)}. "
@@ -69,9 +69,12 @@ class DimReduce(Settings):
                 "DimReduce takes a Run, a list of checkpoints or a matrix, got "
                 f"{type(source).__name__}. For a run's folder, pass Run.open(path)."
             )
-        self._settle(
-            **{name: fraction(name, getattr(self, name)) for name in ("rho", "gamma", "sigma")},
-            alpha=magnitude("alpha", self.alpha),
+        self._set(
+            **{
+                name: check_fraction(name, getattr(self, name))
+                for name in ("rho", "gamma", "sigma")
+            },
+            alpha=check_nonnegative("alpha", self.alpha),
         )
 
 

@@ -9,10 +9,10 @@ from itertools import cycle, islice
 from torch import Tensor, nn
 
 from thalweg.core import models
-from thalweg.core.checks import fraction, known_name, whole_number
-from thalweg.core.norms import BatchNorm
+from thalweg.core.checks import check_fraction, check_int, known_name
 from thalweg.core.notices import warn
 from thalweg.core.settings import Settings
+from thalweg.core.torch_compat import BatchNorm
 
 _BLOCK_TENSORS = 3
 
@@ -35,11 +35,11 @@ class Freeze(Settings):
     period: int = 65536
 
     def __post_init__(self) -> None:
-        self._settle(
-            plans=whole_number("plans", self.plans, least=1),
-            p=fraction("p", self.p),
+        self._set(
+            plans=check_int("plans", self.plans, least=1),
+            p=check_fraction("p", self.p),
             order=known_name("order", self.order, ("interval", "continuous")),
-            period=whole_number("period", self.period, least=1),
+            period=check_int("period", self.period, least=1),
         )
 
 

@@ -9,12 +9,12 @@ from itertools import chain
 import torch
 from torch import fx, nn
 
-from thalweg.core.checks import switch, unknown
+from thalweg.core.checks import check_bool, unknown
 from thalweg.core.models import plain_name, unwrap
-from thalweg.core.norms import BatchNorm
 from thalweg.core.notices import warn
 from thalweg.core.settings import Settings
 from thalweg.core.thinned import thin, thinning_of
+from thalweg.core.torch_compat import BatchNorm
 
 _ADDITIONS = {operator.add, operator.iadd, torch.add, "add", "add_"}
 
@@ -34,8 +34,8 @@ class LessBN(Settings):
 
     def __post_init__(self) -> None:
         if not isinstance(self.normalized_head, str):
-            switch("normalized_head", self.normalized_head)
-        switch("centralize", self.centralize)
+            check_bool("normalized_head", self.normalized_head)
+        check_bool("centralize", self.centralize)
 
 
 def less_bn(model: nn.Module, *, normalized_head: bool | str = True) -> nn.Module:

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from thalweg.core.checks import magnitude, switch
+from thalweg.core import torch_compat
+from thalweg.core.checks import check_bool, check_nonnegative, check_positive
 from thalweg.core.models import is_bias, parameters_in
 from thalweg.core.norms import densify, gradients_of, tensor_norms
 from thalweg.core.settings import Settings
 from thalweg.core.thinned import NormalizedLinear
+from thalweg.core.torch_compat import foreach
 from thalweg.optim.base import Group, trust_ratios
 from thalweg.optim.decay import NORMALIZATIONS
 
@@ -84,7 +86,7 @@ class Centralized(_Wrapper):
         super().__init__(optimizer)
         self._exempt = parameters_in(model, (*NORMALIZATIONS, NormalizedLinear))
         for layer in model.modules():
-            if isinstance(layer, nn.modules.conv._ConvNd) and layer.groups > 1:
+            if isinstance(layer, torch_compat.Conv) and layer.groups > 1:
                 self._exempt |= set(layer.parameters())
 
     def _takes_decay(self, group: Group) -> bool:
@@ -115,10 +117,10 @@ class Lars(Settings):
     clip: bool = False
 
     def __post_init__(self) -> None:
-        self._settle(
-            trust_coefficient=magnitude("trust_coefficient", self.trust_coefficient, zero=False),
-            eps=magnitude("eps", self.eps),
-            clip=switch("clip", self.clip),
+        self._set(
+            trust_coefficient=check_positive("trust_coefficient", self.trust_coefficient),
+            eps=check_nonnegative("eps", self.eps),
+            clip=check_bool("clip", self.clip),
         )
 
 
@@ -140,12 +142,12 @@ class LarsWrapper(_Wrapper):
         ratios = trust_ratios(chosen, norms, lars.trust_coefficient, offsets)
         if lars.clip:
             ratios = (ratios / group["lr"]).clamp(max=1)
-        torch._foreach_mul_(_decayed(chosen, decay), ratios.unbind())
+        foreach.mul_(_decayed(chosen, decay), ratios.unbind())
 
 
 def _decayed(parameters: list[Tensor], decay: float) -> list[Tensor]:
     """Return the gradients, after adding `decay` times the weights to them."""
     grads = gradients_of(parameters)
     if decay and grads:
-        torch._foreach_add_(grads, parameters, alpha=decay)
+        foreach.add_(grads, parameters, alpha=decay)
     return grads

@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from thalweg.core import files
-from thalweg.core.checks import known_name, switch
+from thalweg.core.checks import check_bool, known_name
 
 _FORMATS = ("png", "svg", "pdf")
 _LONGEST_NAME = 80
@@ -20,7 +20,7 @@ class PictureFolder:
     def __init__(self, folder: str | os.PathLike[str], format: str, transparent: bool) -> None:
         self._folder = Path(folder).expanduser()
         self._format = known_name("format", format, _FORMATS)
-        self._transparent = switch("transparent", transparent)
+        self._transparent = check_bool("transparent", transparent)
         if self._folder.is_file():
             raise ValueError(f"{self._folder} is a file. Name a folder for the pictures.")
 

@@ -5,7 +5,7 @@ from typing import TypeVar, cast
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from thalweg.core.checks import known_name, switch, unknown
+from thalweg.core.checks import check_bool, known_name, unknown
 from thalweg.diagnostics.curvature.results import Spectrum
 from thalweg.diagnostics.landscape.lines import Line
 from thalweg.diagnostics.landscape.result import Landscape
@@ -169,4 +169,4 @@ def _layers(run: RunSource) -> dict[str, TensorHistory]:
 
 
 def _scale(log: bool | None) -> bool | None:
-    return None if log is None else switch("log", log)
+    return None if log is None else check_bool("log", log)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from thalweg.core.notices import say, warn
+from thalweg.core.notices import logger, warn
 from thalweg.runs.trackers import index
 from thalweg.runs.trackers.process import Sender
 from thalweg.runs.trackers.settings import Tracker, label, place_of
@@ -83,7 +83,7 @@ def send_report(run: Path, report: Path) -> None:
     for entry in entries:
         # Looking at a run from someone else must not contact a server of their choice.
         if entry.folder != str(run):
-            say(f"The run has moved, so its report is not sent to MLflow. {_advice(run)}")
+            logger.info(f"The run has moved, so its report is not sent to MLflow. {_advice(run)}")
             continue
         with _forgiving(run):
             _send(run, entry.tracker(), patient=False, report=report)

@@ -38,7 +38,7 @@ class MLflow:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "uri", uris.resolved(self.uri))
-        object.__setattr__(self, "timeout", checks.magnitude("timeout", self.timeout, zero=False))
+        object.__setattr__(self, "timeout", checks.check_positive("timeout", self.timeout))
         if not isinstance(self.experiment, str):
             raise TypeError(f"experiment must be a name, got {self.experiment!r}.")
         if not self.experiment.strip() or len(self.experiment) > _LONGEST_EXPERIMENT:
@@ -79,7 +79,7 @@ class TensorBoard:
                 f"TensorBoard's path must be a local folder, got {uris.public(str(self.path))!r}."
             )
         object.__setattr__(self, "path", Path(self.path).expanduser().resolve())
-        object.__setattr__(self, "timeout", checks.magnitude("timeout", self.timeout, zero=False))
+        object.__setattr__(self, "timeout", checks.check_positive("timeout", self.timeout))
         _require("tensorboard")
 
 

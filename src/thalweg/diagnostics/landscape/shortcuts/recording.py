@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from thalweg.core.seeding import torch_state
+from thalweg.core.torch_compat import write_count
 from thalweg.diagnostics.landscape.shortcuts.program import Node, OffTheRecordError, flat, in_order
 
 BUDGET = 2**28  # bytes that may be kept between points, beside the samples and the weights
@@ -57,7 +58,7 @@ class Recorder(TorchFunctionMode):
         if self._failure is not None:
             raise OffTheRecordError(self._failure)
         sources = [self._argument(result) for result in results]
-        if any(tensor._version != version for tensor, version in self._constants.values()):
+        if any(write_count(tensor) != version for tensor, version in self._constants.values()):
             raise OffTheRecordError("a tensor is changed in place after its use")
         # A program checks only the shapes that it computes, so not that in `len(x[x > 0])`.
         if {node for node in self._sized if node.op} - set(in_order(sources)):
@@ -100,12 +101,12 @@ class Recorder(TorchFunctionMode):
             raise OffTheRecordError(f"it calls {name}")
         options = {key: self._argument(value) for key, value in kwargs.items()}
         node = Node(func, self._argument(args), options)
-        versions, random = [tensor._version for tensor in tensors], torch_state(self._device)
+        versions, random = [write_count(tensor) for tensor in tensors], torch_state(self._device)
 
         def finish(result: Any) -> None:
             if not all(map(torch.equal, random.values(), torch_state(self._device).values())):
                 raise OffTheRecordError(f"{name} draws random numbers")
-            changed = [t for t, old in zip(tensors, versions, strict=True) if t._version != old]
+            changed = [t for t, old in zip(tensors, versions, strict=True) if write_count(t) != old]
             if changed:
                 self._make_pure(node, name, result, args[0] if args else None, tensors)
             elif func in _VIEWS and not any(isinstance(x, torch.dtype) for x in given):
@@ -173,7 +174,7 @@ class Recorder(TorchFunctionMode):
                 raise OffTheRecordError("a tensor is changed through another view of it")
             return node
         if id(value) not in self._constants:
-            self._constants[id(value)] = value, value._version
+            self._constants[id(value)] = value, write_count(value)
             self._room -= 0 if isinstance(value, nn.Parameter) else value.nbytes
             if self._room < 0:
                 raise OffTheRecordError("its constants would take too much memory")

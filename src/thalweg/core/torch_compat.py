@@ -1,0 +1,211 @@
+"""Every private torch name that Thalweg uses, each with a fallback for a torch that lacks it.
+
+A fallback is slower or sees less than the private name, and says so where that is not obvious.
+"""
+
+import itertools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+COMPILED_CHILD = "_orig_mod"  # the name under which `torch.compile` holds the module that it wraps
+COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets
+EXTRA_STATE = "_extra_state"  # ends the key of a module's extra state in its `state_dict`
+LOADER_ITERATION = ("__iter__", "_get_iterator")  # what a DataLoader with its own order overrides
+
+_MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_NEVER_THE_SAME = itertools.count()
+
+if TYPE_CHECKING:
+    from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+    from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
+    from torch.nn.modules.conv import _ConvNd as Conv
+    from torch.nn.modules.conv import _ConvTransposeNd as ConvTranspose
+
+    __all__ = ["BatchNorm", "Conv", "ConvTranspose", "NormWithStatistics"]
+else:
+
+    def _common_base(*kinds: type) -> type:
+        return next(base for base in kinds[0].__mro__ if all(issubclass(k, base) for k in kinds))
+
+    # Torch's private base classes, found through their public subclasses.
+    BatchNorm = _common_base(nn.BatchNorm1d, nn.BatchNorm2d)
+    NormWithStatistics = _common_base(nn.BatchNorm1d, nn.InstanceNorm1d)
+    Conv = _common_base(nn.Conv1d, nn.ConvTranspose1d)
+    ConvTranspose = _common_base(nn.ConvTranspose1d, nn.ConvTranspose2d)
+
+
+class _Foreach:
+    """`foreach.mul_(tensors, 2)` is `torch._foreach_mul_`, or else a loop over `Tensor.mul_`."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        function = getattr(torch, f"_foreach_{name}", None) or partial(_one_by_one, name)
+        vars(self)[name] = function
+        return function
+
+
+def _one_by_one(name: str, tensors: Sequence[Tensor], *others: Any, **options: Any) -> list[Tensor]:
+    columns = [o if isinstance(o, list | tuple) else [o] * len(tensors) for o in others]
+    return [getattr(t, name)(*row, **options) for t, *row in zip(tensors, *columns, strict=True)]
+
+
+foreach = _Foreach()
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Return the module's own parameters by name. The fallback misses those that are None."""
+    return _table(module, "_parameters", module.named_parameters)
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """Return the module's own buffers by name. The fallback misses those that are None."""
+    return _table(module, "_buffers", module.named_buffers)
+
+
+def children(module: nn.Module) -> Mapping[str, Any]:
+    """Return the module's children by name. The fallback lists a repeated child once."""
+    table = getattr(module, "_modules", None)
+    return dict(module.named_children()) if table is None else table
+
+
+def set_parameters(module: nn.Module, tensors: Mapping[str, Any]) -> None:
+    """Have the module compute with these tensors, which need not be `Parameter`s."""
+    if (table := getattr(module, "_parameters", None)) is not None:
+        for name, tensor in tensors.items():
+            table[name] = tensor
+        return
+    for name, tensor in tensors.items():
+        vars(module).pop(name, None)
+        if isinstance(tensor, nn.Parameter | None):
+            setattr(module, name, tensor)
+        else:
+            vars(module)[name] = tensor  # found before the parameter of that name
+
+
+def set_buffers(module: nn.Module, tensors: Mapping[str, Any]) -> None:
+    """Replace existing buffers, without the module's `__setattr__` and registration hooks."""
+    table = getattr(module, "_buffers", None)
+    for name, tensor in tensors.items():
+        if table is None:
+            setattr(module, name, tensor)
+        else:
+            table[name] = tensor
+
+
+def share_buffers(source: nn.Module, target: nn.Module) -> None:
+    """Give `target` the buffers of `source`. The fallback misses those that are assigned later."""
+    if (table := getattr(source, "_buffers", None)) is not None:
+        vars(target)["_buffers"] = table
+    set_buffers(target, own_buffers(source))
+
+
+def module_hooks(module: nn.Module) -> list[tuple[str, Any]]:
+    """Return the module's forward and backward hooks, each after its kind."""
+    return [(kind, hook) for kind in _MODULE_HOOKS for hook in getattr(module, kind, {}).values()]
+
+
+def global_forward_hooks() -> list[Any]:
+    """Return the hooks that run around every module's forward pass."""
+    kinds = ("_global_forward_pre_hooks", "_global_forward_hooks")
+    return [hook for kind in kinds for hook in getattr(nn.modules.module, kind, {}).values()]
+
+
+def tensor_hooks(tensor: Tensor) -> dict[str, dict[int, Any]]:
+    """Return the live tables of a tensor's gradient hooks, by the method that registers them."""
+    tables = {
+        "register_hook": "_backward_hooks",
+        "register_post_accumulate_grad_hook": "_post_accumulate_grad_hooks",
+    }
+    return {method: getattr(tensor, table, None) or {} for method, table in tables.items()}
+
+
+def step_hooks(optimizer: Optimizer) -> list[Any] | None:
+    """Return the hooks that `optimizer.step` runs, or None if there is no way to tell."""
+    everyones = sys.modules[Optimizer.__module__]
+    tables = (
+        getattr(optimizer, "_optimizer_step_pre_hooks", None),
+        getattr(optimizer, "_optimizer_step_post_hooks", None),
+        getattr(everyones, "_global_optimizer_pre_hooks", None),
+        getattr(everyones, "_global_optimizer_post_hooks", None),
+    )
+    return None if None in tables else [hook for t in tables for hook in (t or {}).values()]
+
+
+def write_count(tensor: Tensor) -> int:
+    """Count the in-place writes to a tensor. The fallback reports a write at every call."""
+    count = getattr(tensor, "_version", None)
+    return next(_NEVER_THE_SAME) if count is None else int(count)
+
+
+def may_be_view(tensor: Tensor) -> bool:
+    """Tell whether the tensor is a view of another. The fallback always says yes."""
+    return bool(getattr(tensor, "_is_view", lambda: True)())
+
+
+def storage_key(storage: Any) -> object:
+    """Return a value that two objects share only if they stand for the same storage."""
+    return getattr(storage, "_cdata", None) or (storage.data_ptr(), storage.nbytes())
+
+
+def checkpoint_offset(storage: object) -> int | None:
+    """Return where in its file a storage lies that was loaded on the meta device, if known."""
+    return getattr(storage, "_checkpoint_offset", None)
+
+
+def gradient_shapes(node: Any) -> list[Sequence[int]]:
+    """Return the shapes of the gradients that an autograd node receives. The fallback has none."""
+    return [entry.shape for entry in getattr(node, "_input_metadata", ())]
+
+
+def check_input_dim(layer: nn.Module, values: Tensor) -> None:
+    """Raise as a BatchNorm layer would for an input of the wrong rank."""
+    getattr(layer, "_check_input_dim", lambda values: None)(values)
+
+
+def forget_workers(loader: object) -> Callable[[], object]:
+    """Detach a loader from its persistent workers, and return the function that ends them.
+
+    In the fallback, they end when they are collected as garbage.
+    """
+    if (iterator := getattr(loader, "_iterator", None)) is not None:
+        vars(loader)["_iterator"] = None
+    return getattr(iterator, "_shutdown_workers", lambda: None)
+
+
+def reset_reducer(wrapper: nn.parallel.DistributedDataParallel) -> bool:
+    """Have DDP forget a forward pass that gets no backward pass. False if it cannot."""
+    reset = getattr(wrapper.reducer, "_reset_state", None)
+    if reset is not None:
+        reset()
+    return reset is not None
+
+
+def abort_collectives() -> None:
+    """End NCCL calls that wait for a dead rank. In the fallback they wait for their timeout."""
+    getattr(torch.distributed.distributed_c10d, "_abort_process_group", lambda: None)()
+
+
+def eagerly() -> AbstractContextManager[object]:
+    """Return a context in which compiled functions run their Python, and so call hooks."""
+    # Without the compiler's module nothing is compiled, and importing it takes a second.
+    is_loaded = "torch._dynamo" in sys.modules or find_spec("torch._dynamo") is None
+    return torch.compiler.set_stance("force_eager") if is_loaded else nullcontext()
+
+
+def is_compiler_code(filename: str) -> bool:
+    """Tell whether a file belongs to the wrappers of `torch.compile`."""
+    return "_dynamo" in filename
+
+
+def _table(module: nn.Module, name: str, named: Callable[..., Any]) -> dict[str, Any]:
+    table = getattr(module, name, None)
+    return dict(named(recurse=False, remove_duplicate=False) if table is None else table.items())

@@ -1,0 +1,134 @@
+"""The user's DataLoader as a pure function of seed, epoch and position."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from thalweg.core.fingerprint import generators_in
+from thalweg.core.seeding import RNGState
+from thalweg.data.sharing import Share
+from thalweg.parallel.context import DistContext
+from thalweg.parallel.lockstep import in_step
+
+Watch = Callable[[Iterable[Any]], Iterable[Any]]
+
+
+class BatchSource(ABC):
+    """Reads this rank's share of any stretch of any epoch, with the same bits each time.
+
+    All ranks read together. Reading reseeds `rng`, so whoever cares for them has to preserve
+    them.
+
+    Attributes:
+        length: Batches in an epoch, if the loader knows.
+        divides_itself: The user's loader gives each rank other samples. Known once it has settled.
+    """
+
+    divides_itself = False
+
+    def __init__(
+        self, loader: DataLoader[Any], seed: int, name: str, ranks: DistContext, share: Share
+    ) -> None:
+        self.loader = loader
+        self.rng = RNGState(held=generators_in(self._users()))
+        self._seed, self._name = seed, name
+        self._ranks, self._share = ranks, share
+        self._is_settled = ranks.size == 1
+        try:
+            self.length: int | None = len(loader)
+        except TypeError:
+            self.length = None
+        if self.length == 0 and ranks.size == 1:  # one of several ranks may well have nothing
+            raise self._empty()
+
+    def read(
+        self, epoch: int, start: int = 0, stop: int | None = None, *, watch: Watch = iter
+    ) -> Generator[Any]:
+        """Yield the batches of `epoch` from position `start` up to `stop`, or to its end.
+
+        Args:
+            watch: Passes the batches on, and may raise `StopRequested` between them.
+        """
+        self.settle()
+        empty = start == 0
+        with closing(self._read(epoch, start, stop)) as batches:
+            for batch in in_step(watch(batches), self._ranks):
+                empty = False
+                yield batch
+        if empty:
+            raise self._empty()
+
+    def unnoticed(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Pass on what `read` yields, putting the random streams back after each batch."""
+        while True:
+            with self.rng.preserved():
+                try:
+                    batch = next(batches)
+                except StopIteration:
+                    return
+            yield batch
+
+    def first(self) -> Any:
+        """Return the first batch of the first epoch."""
+        (batch,) = self.read(0, stop=1)
+        return batch
+
+    def settle(self) -> None:
+        """Find out how the ranks divide the data, which may load a batch and change `length`."""
+        if not self._is_settled:
+            self._is_settled = True
+            self._divide()
+
+    def replays(self, epoch: int, start: int) -> bool:
+        """Tell whether reading from there would load the batches before it, and pass them over."""
+        return start > 0
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """Return what reading on from the last batch needs, if its position is not enough."""
+        return None
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:  # noqa: B027
+        """Prepare to read on from a `state_dict`."""
+
+    def rewind(self) -> None:  # noqa: B027
+        """Put a dataset that has a state back where it started."""
+
+    def close(self) -> None:  # noqa: B027
+        """End persistent workers now. The garbage collector would wait seconds for each."""
+
+    def _users(self) -> Any:
+        """Return the user's objects that load samples, and may hold random generators."""
+        return self.loader.dataset, self.loader.collate_fn
+
+    @abstractmethod
+    def _divide(self) -> None: ...
+
+    @abstractmethod
+    def _read(self, epoch: int, start: int, stop: int | None) -> Generator[Any]: ...
+
+    def _ranks_differ_in(self, value: Any) -> bool:
+        return self._ranks.differ_in(value, "The first batch")
+
+    def _sampler_divides(self) -> ValueError:
+        return ValueError(
+            f"The {self._name} loader's sampler gives each rank other indices, but Thalweg splits "
+            "each batch among the ranks itself. Replace a DistributedSampler with shuffle=True and "
+            "the global batch_size, and seed a generator alike on all ranks."
+        )
+
+    def _empty(self) -> ValueError:
+        dataset, size = self.loader.dataset, self.loader.batch_size
+        samples = len(dataset) if hasattr(dataset, "__len__") else None
+        if samples == 0:
+            cause = "its dataset has 0 samples. Check the path or the filter that made it"
+        elif self.loader.drop_last:
+            cause = (
+                f"drop_last=True drops a batch of fewer than batch_size={size} samples"
+                f"{f', and the dataset has {samples}' if samples else ''}. Lower batch_size"
+            )
+        else:
+            cause = "it yields no batch. Its dataset and sampler must start over in each epoch"
+        return ValueError(f"The {self._name} loader is empty: {cause}.")

@@ -1,0 +1,49 @@
+"""Choosing how to read a loader."""
+
+from collections.abc import Mapping
+
+from torch.utils.data import DataLoader, Dataset, IterableDataset, IterDataPipe
+
+from thalweg.core import torch_compat
+from thalweg.data.batch_source import BatchSource
+from thalweg.data.indexed import IndexedSource
+from thalweg.data.replayed import ReplayedSource
+from thalweg.data.sharing import Share
+from thalweg.data.streamed import StreamedSource
+from thalweg.parallel.context import ALONE, DistContext
+
+
+def batch_source_for(
+    loader: object, *, seed: int, name: str, ranks: DistContext = ALONE, least: int = 1
+) -> BatchSource:
+    """Return the feed that suits `loader`.
+
+    Args:
+        name: The argument's, for errors.
+        least: The fewest samples that the model can take in a batch.
+    """
+    if not isinstance(loader, DataLoader):
+        raise TypeError(
+            f"{name} must be a DataLoader, got {type(loader).__name__}. {_way_out(loader, name)}"
+        )
+    if not loader.in_order:
+        raise ValueError(
+            f"The {name} loader has in_order=False, so its batches come in an order that no run "
+            "can repeat. Use in_order=True."
+        )
+    methods = [name for name in torch_compat.LOADER_ITERATION if hasattr(DataLoader, name)]
+    custom = any(getattr(type(loader), m) is not getattr(DataLoader, m) for m in methods)
+    kind = StreamedSource if isinstance(loader.dataset, IterableDataset) else IndexedSource
+    arguments = loader, seed, name, ranks, Share(ranks.rank, ranks.size, least)
+    if custom or isinstance(loader.dataset, IterDataPipe):  # which DataLoader itself shards
+        return ReplayedSource(*arguments)
+    return kind(*arguments)
+
+
+def _way_out(given: object, name: str) -> str:
+    if isinstance(given, Mapping):
+        return "Pass a single one. tw.evaluate can measure others afterwards."
+    if isinstance(given, Dataset) or hasattr(given, "__getitem__"):
+        size = "None" if isinstance(given, list) else "128"
+        return f"Wrap it: DataLoader({name}, batch_size={size})."
+    return "Pass the DataLoader behind it, or make it the __iter__ of an IterableDataset."

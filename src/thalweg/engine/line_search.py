@@ -1,0 +1,40 @@
+"""Updates by optimizers that evaluate the loss themselves, such as L-BFGS and DimReduce."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from thalweg.engine.boost.dim_reduce import DimReduceOptimizer
+from thalweg.engine.forward_snapshot import ForwardSnapshot
+from thalweg.engine.strategies.single import SingleDevice, mean_loss
+
+
+def search(
+    optimizer: Optimizer,
+    strategy: SingleDevice,
+    batches: Sequence[Any],
+    start: ForwardSnapshot,
+    loss: float,
+) -> None:
+    """Step from the gradient that is in place.
+
+    Every evaluation sees the same batches and dropout, and leaves the buffers alone.
+    """
+    known = [loss]  # the first evaluation has been made
+
+    def closure() -> Any:
+        if known:
+            return torch.tensor(known.pop(), dtype=torch.float64)
+        with start.revisited():
+            return torch.tensor(mean_loss(strategy.gradients(batches)[0]), dtype=torch.float64)
+
+    def trial() -> float:
+        with start.revisited():
+            return strategy.loss(batches)
+
+    if isinstance(optimizer, DimReduceOptimizer):
+        optimizer.step(closure, trial)
+    else:
+        optimizer.step(closure)

@@ -1,0 +1,49 @@
+"""The passes of a model that is divided among the ranks."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thalweg.core.norms import wide_norm
+from thalweg.core.objective import Score
+from thalweg.engine.strategies.distributed import Distributed
+from thalweg.engine.strategies.sharded_model import ShardedModel
+from thalweg.engine.strategies.single import Parts, parameters_behind
+
+
+class FSDP(Distributed):
+    """Each batch's gradient is averaged at once: keeping it whole would undo the saving."""
+
+    def __init__(self, shards: ShardedModel, parts: Parts) -> None:
+        super().__init__(shards.computing, parts)
+        self._shards = shards
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        with super().computing():
+            yield
+        self._shards.release()
+
+    def score(self, batch: Any) -> Score:
+        return self._shards.score(partial(super().score, batch))
+
+    def backward(self, score: Score, share: float = 1.0) -> None:
+        used = self._shards.places_of(parameters_behind(score.loss) if score.weight else ())
+        super().backward(score, share)
+        self._shards.take_gradients(set().union(*self.ranks.gather(used)))
+
+    def external_params(self, score: Score) -> set[Tensor]:
+        return self._shards.external_among(parameters_behind(score.loss))
+
+    def norm(self, grads: Sequence[Tensor]) -> Tensor:
+        square = super().norm(grads).to(self._device).square()
+        torch.distributed.all_reduce(square)
+        return square.sqrt()
+
+    def wide_norm(self, grads: Sequence[Tensor]) -> float:
+        return math.hypot(*self.ranks.gather(wide_norm(grads)))

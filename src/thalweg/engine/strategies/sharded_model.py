@@ -1,0 +1,225 @@
+"""A model divided among the ranks by FSDP2, for one that outgrows a device."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from thalweg.core import models, torch_compat
+from thalweg.core.batches import map_leaves
+from thalweg.core.fingerprint import generators_in
+from thalweg.core.metrics import metrics_in
+from thalweg.core.objective import Score
+from thalweg.core.torch_compat import may_be_view
+from thalweg.engine.strategies.distributed import Scoring, score_through
+from thalweg.parallel.context import DistContext
+
+
+class ShardedModel:
+    """Three views of one model, so that nothing but the passes has to know of FSDP.
+
+    Attributes:
+        whole: The user's own, which stays where it is, and is current only after `collect`.
+        computing: A copy under FSDP, which gathers a block's weights while it runs.
+        local: A copy whose parameters are plain tensors: this rank's rows of `computing`'s.
+    """
+
+    def __init__(self, whole: nn.Module, ranks: DistContext, device: torch.device) -> None:
+        from torch.distributed.device_mesh import init_device_mesh  # these take a second to import
+        from torch.distributed.fsdp import fully_shard
+
+        _check(whole)
+        self.whole, self._ranks = whole, ranks
+        ranks.copy_from_rank_zero([*whole.parameters(), *whole.buffers()])
+        self.computing = _copy(whole, lambda p: p.detach())
+        self._root = Scoring(self.computing)
+        mesh = init_device_mesh(device.type, (ranks.size,))
+        self._units: list[Any] = [*_blocks(self.computing), self._root]
+        self._places: dict[Tensor, int] = {}  # of each gathered parameter, among the model's
+        order = {parameter: place for place, parameter in enumerate(self.computing.parameters())}
+        places = [[order[parameter] for parameter in unit.parameters()] for unit in self._units]
+        for number, unit in enumerate(self._units):
+            unit.register_forward_hook(_without_views)
+            fully_shard(unit, mesh=mesh)
+            unit.register_forward_pre_hook(partial(self._check_turn, number), prepend=True)
+            unit.register_forward_pre_hook(partial(self._note_gathered, places[number]))
+        if not hasattr(self._root, "set_reduce_scatter_unused_params"):
+            raise ValueError(
+                f"shard=True needs a newer torch than {torch.__version__}, whose FSDP mixes up "
+                "gradients when ranks use different parameters. Thalweg is tested with 2.13."
+            )
+        self._units[-1].set_reduce_scatter_unused_params(True)
+
+        sharded: dict[Tensor, Any] = dict(
+            zip(whole.parameters(), self.computing.parameters(), strict=True)
+        )
+        self.local = _copy(whole, lambda p: sharded[p].detach().to_local(), buffers=self.computing)
+        self._pairs: list[tuple[Any, Any]] = list(
+            zip(self.local.parameters(), sharded.values(), strict=True)
+        )
+        self._names = {
+            models.plain_name(n) for n, _ in whole.named_parameters(remove_duplicate=False)
+        }
+
+    def score(self, compute: Callable[[], Score]) -> Score:
+        """Run a forward pass of `computing`."""
+        score = score_through(self._root, compute)
+        self._check_turn(None)
+        return score
+
+    def places_of(self, gathered: Iterable[Tensor]) -> set[int]:
+        """Tell which of the model's parameters a pass has used, by their place in its order."""
+        return {self._places[parameter] for parameter in gathered if parameter in self._places}
+
+    def external_among(self, used: set[Tensor]) -> set[Tensor]:
+        """Return the parameters that are not the model's, and refuse those of `whole`."""
+        if used & set(self.whole.parameters()):
+            raise ValueError(
+                "With shard=True a copy of the model is trained, but the loss reaches the "
+                "original, through a global or a closure. Use only the model that the loss is "
+                "given, and methods rather than lambdas within it."
+            )
+        return used - self._places.keys()
+
+    def release(self) -> None:
+        """Free the weights that a pass has gathered, which the next update would make stale."""
+        for unit in self._units:
+            unit.reshard()
+        for local, sharded in self._pairs:  # FSDP may move its rows at its first pass
+            local.data = sharded.detach().to_local()
+
+    def take_gradients(self, used: set[int]) -> None:
+        """Add the rows that a backward pass has averaged to the local parameters' gradients.
+
+        Args:
+            used: The places of the parameters that any rank has used. The others have zeros.
+        """
+        for place, (local, sharded) in enumerate(self._pairs):
+            if sharded.grad is not None and place in used:
+                rows = sharded.grad.to_local()
+                local.grad = rows if local.grad is None else local.grad.add_(rows)
+            sharded.grad = None
+
+    def collect(self, *, gradients: bool = False) -> None:
+        """Bring `whole` up to date, a tensor at a time. Every rank must call this."""
+        for whole, (local, sharded) in zip(self.whole.parameters(), self._pairs, strict=True):
+            whole.data.copy_(_joined(local.detach(), sharded))
+            has_grad = gradients and local.grad is not None
+            whole.grad = _joined(local.grad, sharded).to(whole.device) if has_grad else None
+        models.load_buffers(self.whole, models.buffers_of(self.local))
+
+    def distribute(self) -> None:
+        """Take over the weights that have been loaded into `whole`."""
+        models.load_weights(self.local, self.cut({"model": models.weights_of(self.whole)})["model"])
+
+    def marked(self, state: Mapping[str, Any], mark: str) -> dict[str, Any]:
+        """Return an engine's state, with a mark on each tensor of which it has only some rows."""
+        return self._map(lambda rows: {mark: rows}, state)
+
+    def cut(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Return this rank's rows of an engine's state, whichever ranks it comes from."""
+
+        def own(rows: Any) -> Any:
+            each = -(-len(rows) // self._ranks.size)  # as `torch.chunk` divides them
+            return rows[self._ranks.rank * each : (self._ranks.rank + 1) * each]
+
+        return self._map(own, state)
+
+    def _check_turn(self, unit: int | None, *call: Any) -> None:
+        """Blocks of one size would otherwise be gathered from each other's rows, without a word."""
+        if len(set(self._ranks.gather(unit))) > 1:
+            raise RuntimeError(
+                "With shard=True all ranks must call the same entries of each ModuleList and "
+                "Sequential in the same order, but these took different paths. Keep parts that "
+                "are chosen by the data in a ModuleDict, and have the loss always call the model."
+            )
+
+    def _note_gathered(self, places: list[int], unit: nn.Module, inputs: Any) -> None:
+        self._places.update(zip(unit.parameters(), places, strict=True))
+
+    def _map(self, function: Callable[[Any], Any], state: Mapping[str, Any]) -> dict[str, Any]:
+        def of_moment(value: Any) -> Any:
+            is_count = isinstance(value, int | float | None) or getattr(value, "ndim", 1) == 0
+            return value if is_count else function(value)
+
+        mapped = dict(state)
+        if weights := state.get("model"):
+            mapped["model"] = {
+                n: function(v) if n in self._names else v for n, v in weights.items()
+            }
+        if moments := state.get("optimizer"):
+            mapped["optimizer"] = map_leaves(of_moment, moments)
+        if guard := state.get("spike_guard"):
+            mapped["spike_guard"] = guard | {"good": self._map(function, guard["good"])}
+        return mapped
+
+
+def _check(model: nn.Module) -> None:
+    problem = None
+    if models.is_data_parallel(model) or any(map(models.is_compiled, model.modules())):
+        problem = "it is wrapped, compiled or scripted. Pass the plain model"
+    elif any(name.endswith(torch_compat.EXTRA_STATE) for name in model.state_dict()):
+        problem = "it has extra state. Keep that in buffers"
+    elif any(getattr(module, "sparse", False) is True for module in model.modules()):
+        problem = "it has sparse gradients. Pass sparse=False to its embeddings"
+    elif scalars := [name for name, p in model.named_parameters() if p.ndim == 0]:
+        problem = f"{scalars[0]!r} has no rows to divide. Give it the shape (1,)"
+    elif hooked := [name for name, p in model.named_parameters() if models.gradient_hooks(p)]:
+        problem = f"{hooked[0]!r} has a hook on its gradient, which FSDP would not call. Remove it"
+    if problem:
+        raise ValueError(f"shard=True cannot divide this model: {problem}.")
+
+
+def _copy(
+    model: nn.Module, data: Callable[[Tensor], Tensor], buffers: nn.Module | None = None
+) -> nn.Module:
+    """Copy the layers, but not their weights, generators or metrics."""
+    memo: dict[int, Any] = {id(held): held for held in (*generators_in(model), *metrics_in(model))}
+    memo |= {id(p): nn.Parameter(data(p), p.requires_grad) for p in model.parameters()}
+    if buffers is None:
+        return copy.deepcopy(model, memo)
+    copied = copy.deepcopy(model, memo | {id(buffer): buffer for buffer in model.buffers()})
+    for source, target in zip(buffers.modules(), copied.modules(), strict=True):
+        torch_compat.share_buffers(source, target)
+    return copied
+
+
+def _blocks(model: nn.Module) -> Iterator[nn.Module]:
+    """Yield what FSDP gathers one at a time: the outermost entries of lists of layers.
+
+    One that shares a parameter with another part stays with the rest, which is gathered as one.
+    """
+    uses = _uses(model)
+
+    def within(module: nn.Module) -> Iterator[nn.Module]:
+        is_list = isinstance(module, nn.ModuleList | nn.Sequential)
+        for child in module.children():
+            own = _uses(child)
+            is_called = type(child).forward is not nn.Module.forward
+            if is_list and is_called and own and all(uses[p] == n for p, n in own.items()):
+                yield child
+            else:
+                yield from within(child)
+
+    return within(model)
+
+
+def _uses(module: nn.Module) -> Counter[Tensor]:
+    return Counter(p for _, p in module.named_parameters(remove_duplicate=False))
+
+
+def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:
+    """FSDP's hook on a view is lost if the next layer works in place, and gradients go wrong."""
+    return map_leaves(lambda x: x.clone() if torch.is_tensor(x) and may_be_view(x) else x, output)
+
+
+def _joined(rows: Tensor, like: Any) -> Tensor:
+    parts = type(like).from_local(
+        rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
+    whole: Tensor = parts.full_tensor()
+    return whole

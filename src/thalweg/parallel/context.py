@@ -1,0 +1,165 @@
+"""The processes that share a piece of work, and what they tell each other."""
+
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from thalweg.core.fingerprint import fingerprint
+from thalweg.core.notices import muted
+from thalweg.parallel.devices import Devices
+from thalweg.parallel.rank_zero import RankZero
+
+T = TypeVar("T")
+
+_HEADER, _SLOT = 8, 1024  # bytes; a step's messages fit one slot, and so take one round
+_SMALL = 2**16
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistContext:
+    """One process's view of the group. Every rank must make the same calls, in the same order.
+
+    Messages travel over gloo whatever the devices are, so that none waits for a GPU.
+
+    Attributes:
+        device: This rank's. For a process that works alone, the `devices` that the user gave.
+        cause_of: Turns the error that another rank's death causes here into that rank's own.
+    """
+
+    rank: int = 0
+    size: int = 1
+    device: Devices = None
+    cause_of: Callable[[BaseException], BaseException] = lambda error: error
+    _channel: Any = None
+    _spare_channel: Any = None
+
+    @classmethod
+    def connected(cls, device: torch.device) -> "DistContext":
+        """Open the channels, once torch's default process group exists."""
+        channel, spare = (dist.new_group(backend="gloo") for _ in range(2))
+        rank, size = dist.get_rank(), dist.get_world_size()
+        return cls(rank=rank, size=size, device=device, _channel=channel, _spare_channel=spare)
+
+    @property
+    def is_rank_zero(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def salt(self) -> tuple[int | str, ...]:
+        """The end of this rank's random keys. The first has those of a process that is alone."""
+        return () if self.is_rank_zero else ("rank", self.rank)
+
+    def for_a_thread(self) -> "DistContext":
+        """Return the same ranks on a second channel, for messages beside the main thread's."""
+        return replace(self, _channel=self._spare_channel)
+
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's value, in order."""
+        if self.size == 1:
+            return [value]
+        message = _packed(value)
+        slots = self._all_gather(message, _SLOT)
+        if (longest := max(map(_length, slots))) > _SLOT:
+            slots = self._all_gather(message, longest)
+        return [_unpacked(slot) for slot in slots]
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """Return the value of rank `source`."""
+        if self.size == 1:
+            return value
+        message = _packed(value if self.rank == source else None)
+        slot = self._broadcast(message, _SLOT, source)
+        if _length(slot) > _SLOT:
+            slot = self._broadcast(message, _length(slot), source)
+        return value if self.rank == source else _unpacked(slot)
+
+    def any(self, flag: bool) -> bool:
+        """Tell whether the flag is set on any rank."""
+        return any(self.gather(flag))
+
+    def differ_in(self, value: object, name: str) -> bool:
+        """Tell whether the content of `value` is not the same on all ranks."""
+        return self.size > 1 and len(set(self.gather(fingerprint(value, name).digest))) > 1
+
+    def on_rank_zero(self, function: Callable[[], T]) -> T:
+        """Call `function` on the first rank, and have all return its result or raise its error."""
+        return RankZero(self, None).lead(function)
+
+    def copy_from_rank_zero(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Overwrite dense tensors of one device with the first rank's. Small ones travel as one."""
+        for bundle in _bundles(tensors) if self.size > 1 else ():
+            flat = torch.cat([tensor.reshape(-1) for tensor in bundle])
+            dist.broadcast(flat.view(torch.uint8), 0, group=self._channel if flat.is_cpu else None)
+            for tensor, part in zip(bundle, flat.split([t.numel() for t in bundle]), strict=True):
+                tensor.copy_(part.view(tensor.shape))
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Let calls within the block share their work among these ranks. Only the first speaks."""
+        with _presenting(self), muted(not self.is_rank_zero):
+            yield
+
+    def _all_gather(self, message: bytes, length: int) -> list[torch.Tensor]:
+        slots = [torch.empty(length, dtype=torch.uint8, device="cpu") for _ in range(self.size)]
+        dist.all_gather(slots, _slot(message, length), group=self._channel)
+        return slots
+
+    def _broadcast(self, message: bytes, length: int, source: int) -> torch.Tensor:
+        slot = _slot(message, length)
+        dist.broadcast(slot, source, group=self._channel)
+        return slot
+
+
+ALONE = DistContext()
+_PRESENT: ContextVar[DistContext | None] = ContextVar("ranks", default=None)
+
+
+def present() -> DistContext | None:
+    """Return the ranks whose `working` block this is, if any."""
+    return _PRESENT.get()
+
+
+def apart() -> AbstractContextManager[None]:
+    """Have calls within the block work alone, such as those that a hook makes on one rank."""
+    return _presenting(ALONE)
+
+
+@contextmanager
+def _presenting(ranks: DistContext) -> Iterator[None]:
+    token = _PRESENT.set(ranks)
+    try:
+        yield
+    finally:
+        _PRESENT.reset(token)
+
+
+def _bundles(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    dense = [tensor.data for tensor in tensors if tensor.layout is torch.strided and tensor.numel()]
+    for dtype in dict.fromkeys(tensor.dtype for tensor in dense):
+        alike = [tensor for tensor in dense if tensor.dtype == dtype]
+        if small := [tensor for tensor in alike if tensor.nbytes < _SMALL]:
+            yield small
+        yield from ([tensor] for tensor in alike if tensor.nbytes >= _SMALL)
+
+
+def _packed(value: object) -> bytes:
+    body = pickle.dumps(value)
+    return (_HEADER + len(body)).to_bytes(_HEADER) + body
+
+
+def _slot(message: bytes, length: int) -> torch.Tensor:
+    return torch.frombuffer(bytearray(message[:length].ljust(length)), dtype=torch.uint8)
+
+
+def _length(slot: torch.Tensor) -> int:
+    return int.from_bytes(slot.numpy()[:_HEADER].tobytes())
+
+
+def _unpacked(slot: torch.Tensor) -> Any:
+    return pickle.loads(slot.numpy()[_HEADER : _length(slot)].data)

@@ -1,0 +1,61 @@
+"""Work that the first rank does for all, and for parts of which it needs the others."""
+
+import pickle
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from thalweg.parallel.context import DistContext
+
+T = TypeVar("T")
+
+
+class RankZero:
+    """Lets the first rank decide when every rank calls a method of its own `target`."""
+
+    def __init__(self, ranks: "DistContext", target: object) -> None:
+        self._ranks = ranks
+        self._target = target and weakref.proxy(target)  # it holds us, and a cycle would keep it
+        self._is_in_step = True
+
+    def lead(self, function: Callable[[], T]) -> T:
+        """Call `function` on the first rank, and have all return its result or raise its error."""
+        if not self._ranks.is_rank_zero:
+            return self._follow()  # type: ignore[no-any-return]
+        try:
+            result = function()
+        except Exception as error:
+            if self._is_in_step:
+                self._ranks.broadcast(("raise", picklable(error)))
+            raise
+        self._ranks.broadcast(("return", result))
+        return result
+
+    def together(self, method: Callable[..., T], *arguments: Any) -> T:
+        """From within `lead`, call one of the target's methods on every rank."""
+        self._is_in_step = False  # after an error in there, the others may be anywhere
+        self._ranks.broadcast(("call", (method.__name__, arguments)))
+        result = method(*arguments)
+        self._is_in_step = True
+        return result
+
+    def _follow(self) -> Any:
+        while True:
+            message: Any = self._ranks.broadcast(None)
+            match message:
+                case "call", (name, arguments):
+                    getattr(self._target, name)(*arguments)
+                case "raise", error:
+                    raise error
+                case _, result:
+                    return result
+
+
+def picklable(error: BaseException) -> BaseException:
+    """Return the error, or a stand-in with its words if another process could not rebuild it."""
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+    return error

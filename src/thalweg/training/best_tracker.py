@@ -1,0 +1,64 @@
+"""Early stopping and the best weights, as validation decides them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from thalweg.core import models
+from thalweg.core.batches import cpu_copy
+from thalweg.core.checks import unknown
+from thalweg.engine.early_stopping import Best, EarlyStopping
+from thalweg.engine.recipe import Recipe
+
+
+class BestTracker:
+    """Follows the validations of a run. Without either setting in the recipe, it does nothing.
+
+    Attributes:
+        best: The "step", "metrics" and "weights" of the best validation so far, or None.
+    """
+
+    def __init__(self, recipe: Recipe) -> None:
+        stopping, keeping = recipe.early_stopping, recipe.keep_best
+        self._stopping = stopping if isinstance(stopping, EarlyStopping) else None
+        self._keeping = keeping if isinstance(keeping, Best) else None
+        self.best: dict[str, Any] | None = None
+        self._lowest, self._waited = math.inf, 0
+
+    @property
+    def has_run_out_of_patience(self) -> bool:
+        return self._stopping is not None and self._waited >= self._stopping.patience
+
+    def check(self, metrics: Mapping[str, float]) -> None:
+        """Make sure that validation gives the metrics that are followed."""
+        for goal in filter(None, (self._stopping, self._keeping)):
+            if not metrics:
+                raise ValueError(f"The recipe follows {goal.metric!r}, so fit needs val=.")
+            if goal.metric not in metrics:
+                raise unknown("metric", goal.metric, metrics)
+
+    def observe(self, step: int, metrics: Mapping[str, float], model: nn.Module) -> None:
+        """Take note of a validation. NaN is never an improvement."""
+        if self._stopping:
+            cost = _cost(self._stopping, metrics)
+            improved = cost < self._lowest - self._stopping.min_delta
+            self._lowest, self._waited = (cost, 0) if improved else (self._lowest, self._waited + 1)
+        if self._keeping:
+            to_beat = _cost(self._keeping, self.best["metrics"]) if self.best else math.inf
+            if _cost(self._keeping, metrics) < to_beat:
+                weights = cpu_copy(models.weights_of(model))
+                self.best = {"step": step, "metrics": dict(metrics), "weights": weights}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best, "lowest": self._lowest, "waited": self._waited}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.best = cpu_copy(state["best"])
+        self._lowest, self._waited = state["lowest"], state["waited"]
+
+
+def _cost(goal: Best, metrics: Mapping[str, float]) -> float:
+    value = metrics.get(goal.metric, math.nan)
+    return value if goal.mode == "min" else -value

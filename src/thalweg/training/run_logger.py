@@ -1,0 +1,110 @@
+"""A run's status, history and result, which the first rank alone writes."""
+
+import time
+import traceback
+from typing import Any
+
+from thalweg.core import files
+from thalweg.core.notices import logger, warn
+from thalweg.engine.result import StepResult
+from thalweg.parallel import devices
+from thalweg.runs import identity
+from thalweg.runs.directory import RunDirectory
+from thalweg.runs.metrics import MetricsWriter, read_summary
+from thalweg.runs.record import start_at
+from thalweg.training.claim import Work
+from thalweg.training.job import Job
+from thalweg.training.position import Position
+
+
+class RunLogger:
+    """Marks the run as running, and cuts its files back to `at`. Needs the run's lock."""
+
+    def __init__(self, job: Job, directory: RunDirectory, work: Work, at: Position) -> None:
+        self._job, self._directory, self._record, self._at = job, directory, work.record, at
+        self._origin = time.monotonic() - at.seconds
+        record, step = work.record, job.engine.steps
+        start = start_at(step, devices.describe(job.device)) | {"ranks": job.ranks.size}
+        if job.shards:
+            start["sharded"] = True
+        if record.starts:
+            logger.info(_resuming(directory.path.name, record.starts[-1], start))
+        if work.changes:
+            logger.info(
+                f"Its result will be that of this job, which differs in {', '.join(work.changes)}."
+            )
+            start["changes"] = work.changes
+        record.starts.append(start)
+        record.status, record.error, record.weights = "running", None, None
+        record.write(directory.path)
+
+        directory.retire_report()
+        files.remove_partial(directory.path)
+        directory.checkpoints.cut_back(step)
+        self.metrics = MetricsWriter(directory.metrics, at.metrics_size)
+
+    def log_step(self, result: StepResult) -> None:
+        """Append the step's row. The position must still be at its first batch."""
+        row: dict[str, Any] = {
+            "step": result.step,
+            "epoch": self._at.epoch + 1,
+            "seconds": round(time.monotonic() - self._origin, 4),
+            "lr": result.lr,
+            "grad_norm": result.grad_norm,
+            "train/loss": result.loss,
+        }
+        row |= {f"train/{name}": value for name, value in result.metrics.items()}
+        if self._job.engine.scaler.is_enabled():
+            row["loss_scale"] = result.loss_scale
+        if result.skipped:
+            row |= {"skipped": True, "culprit": result.culprit, "phase": result.phase}
+        if result.bad_batch is not None:
+            row["bad_batch"] = self._at.batch + result.bad_batch
+        if result.bad_rank is not None:
+            row["bad_rank"] = result.bad_rank
+        if result.rolled_back_to is not None:
+            row["rolled_back_to"] = result.rolled_back_to
+        self.metrics.append(row)
+
+    def note_progress(self) -> None:
+        """Put the time and the history's length into the position, for a checkpoint."""
+        self._at.seconds = time.monotonic() - self._origin
+        self._at.metrics_size = self.metrics.size
+
+    def finish(self) -> None:
+        """Store the result, which is in the job's model."""
+        job, record, directory = self._job, self._record, self._directory
+        files.sync(directory.metrics)
+        record.summary, record.best_step = read_summary(directory.metrics), None
+        if not job.engine.updates:
+            warn(f"All {job.engine.steps} steps were skipped, so the model has learned nothing.")
+        if best := job.best_tracker.best:
+            record.summary |= best["metrics"]
+            record.best_step = best["step"]
+        record.weights = directory.save_weights(job.model)
+        record.status = "finished"
+        record.write(directory.path)
+        directory.checkpoints.keep(1)
+
+    def stop(self, error: BaseException) -> None:
+        """Store why the run has ended before its time."""
+        record, cause = self._record, self._job.ranks.cause_of(error)
+        failed = isinstance(cause, Exception)
+        record.status = "failed" if failed else "interrupted"
+        record.error = traceback.format_exception_only(cause)[0].strip() if failed else None
+        record.weights = {"fingerprint": identity.weights_digest(self._job.model)}
+        record.write(self._directory.path)
+
+
+def _resuming(run: str, before: dict[str, Any], now: dict[str, Any]) -> str:
+    old, new = map(_platform, (before, now))
+    message = f"Resuming {run} from step {now['step']}."
+    if now["step"] and old != new:
+        message += f" It ran on {old} and is now on {new}, so the bits may differ."
+    return message
+
+
+def _platform(start: dict[str, Any]) -> str:
+    ranks = start.get("ranks", 1)
+    several = f"{ranks} {'sharded ' * start.get('sharded', False)}ranks of " if ranks > 1 else ""
+    return f"{several}{start['device']} with torch {start['versions']['torch']}"
