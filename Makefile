@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint package reference
+.PHONY: install demo test lint package reference compatibility
 
 install: .venv/.installed
 
@@ -29,3 +29,6 @@ package:
 
 reference: install
 	PYTHONPATH=tests $(BIN)/python -m support.reference
+
+compatibility: install
+	$(BIN)/python benchmarks/compatibility.py $(ARGS)
