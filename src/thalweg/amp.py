@@ -9,8 +9,8 @@ from thalweg.engine.amp.precision import (
     default_allow_list,
     default_deny_list,
 )
+from thalweg.engine.amp.registry import register_scaler
 from thalweg.engine.amp.scalers import DynamicScaler, Scaler, StaticScaler
-from thalweg.engine.build import register_scaler
 
 __all__ = [
     "DynamicScaler",

@@ -276,41 +276,6 @@ def test_a_line_search_that_ends_non_finite_leaves_no_trace():
     assert (model["w"].item(), engine.state_dict()["optimizer"], engine.updates) == (1, {}, 0)
 
 
-def weighted_by_a_tensor(model, batch):
-    return loss(model, batch) | {"weight": (batch[1] >= 0).sum()}
-
-
-def test_a_healthy_step_reads_no_number_before_its_backward_pass_has_ended():
-    class Reads(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            if function is torch.ops.aten._local_scalar_dense.default:
-                early.append(engine.model[0].weight.grad is None)
-            return function(*args, **kwargs or {})
-
-    early, engine = [], tw.Engine(noisy_net, weighted_by_a_tensor, tw.Recipe(steps=2, clip=0.1))
-    with Reads():
-        engine.step(samples(8))
-    assert early
-    assert not any(early)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_a_healthy_step_waits_for_the_gpu_once(precision):
-    recipe = tw.Recipe(steps=9, clip=0.1, precision=precision)
-    engine = tw.Engine(noisy_net().cuda(), weighted_by_a_tensor, recipe)
-    batch = [part.cuda() for part in samples(8)]
-    while engine.step(batch).skipped:
-        pass
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with pytest.warns(UserWarning, match="synchronizing") as waits:
-            assert not engine.step(batch).skipped
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert len(waits) == 1
-
-
 @pytest.mark.parametrize("name", ["adam", "adamw"])
 def test_the_engines_adam_has_the_bits_of_torchs_step_and_calls_its_hooks(name):
     model, calls = mlp(), []

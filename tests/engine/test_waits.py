@@ -1,5 +1,7 @@
 """How often a healthy step would wait for a GPU, counted on the CPU."""
 
+import warnings
+
 import pytest
 import torch
 from support.jobs import loss, mlp, noisy_net, samples
@@ -101,9 +103,53 @@ def test_each_setting_waits_once(settings):
     assert waits_of_a_step(**settings) == 1
 
 
-@pytest.mark.parametrize("settings", [{}, DPSGD], ids=["adamw", "dpsgd"])
-def test_accumulation_also_waits_for_each_weight_that_is_a_tensor(settings):
+def test_accumulation_does_not_wait_for_weights_that_are_tensors():
+    assert waits_of_a_step(loss=weighted_by_a_tensor, accumulate=3) == 1
+
+
+@pytest.mark.parametrize("settings", [{"optimizer": "lamb"}, DPSGD], ids=["lamb", "dpsgd"])
+def test_without_fused_kernels_accumulation_waits_for_each_such_weight(settings):
     assert waits_of_a_step(loss=weighted_by_a_tensor, accumulate=3, **settings) == 1 + 3
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"optimizer": name} for name in ("sgd", "adam", "adamw", "adagrad")),
+        *({"clip": tw.Clip(1e-3, by=by)} for by in ("global_norm", "tensor_norm", "value")),
+        {"precision": "fp16", "scaler_args": {"scale": 8}, "schedule": "warmup_cosine"},
+        {"accumulate": 3, "clip": 0.1},
+    ],
+    ids=str,
+)
+def test_the_one_read_comes_after_the_update(settings):
+    class Log(list):
+        def append(self, read):
+            super().append((read, not torch.equal(weight, before)))
+
+    engine = tw.Engine(noisy_net, weighted_by_a_tensor, tw.Recipe(steps=9, **settings))
+    batches = [samples(8, seed) for seed in range(engine.recipe.accumulate)]
+    weight, reads = engine.model[0].weight, Log()
+    before = weight.detach().clone()
+    with Copies(reads), Reads(reads):
+        engine.step(*batches)
+    assert [entry for entry in reads if entry[0] != "aten.equal.default"] == [("tolist", True)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_healthy_step_never_waits_for_the_gpus_whole_queue(precision):
+    recipe = tw.Recipe(steps=9, clip=0.1, precision=precision)
+    engine = tw.Engine(noisy_net().cuda(), weighted_by_a_tensor, recipe)
+    batch = [part.cuda() for part in samples(8)]
+    while engine.step(batch).skipped:
+        pass
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert not engine.step(batch).skipped
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def test_several_ranks_wait_twice_and_for_each_weight_that_is_a_tensor():

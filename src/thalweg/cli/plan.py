@@ -31,6 +31,7 @@ _OPTIONS: dict[str, Any] = {
     "root": str,
     "devices": int | str | Sequence[int | str] | None,
     "shard": bool,
+    "deterministic": bool,
     "histograms": int,
     "checkpoint_every": int | str,
     "snapshots": int | Snapshots,

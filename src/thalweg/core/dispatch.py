@@ -1,6 +1,7 @@
 """Letting a model compute its own loss, through a step method or `forward`."""
 
 import inspect
+import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,12 +22,14 @@ IGNORED_LABEL = -100
 _WARNED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def call_model(model: nn.Module, batch: Any, mode: str) -> Any:
+def call_model(
+    model: nn.Module, batch: Any, mode: str, invoke: Callable[..., Any] = operator.call
+) -> Any:
     """Give `batch` to the mode's step method, or else to the model: by name if it is a mapping."""
     inner, name = unwrap(model), step_method(model, mode)
     function = model if name is None else getattr(inner, name)
     if not isinstance(batch, Mapping) or getattr(inner, "auto_param_call", True) is False:
-        return function(batch)
+        return invoke(function, batch)
     try:
         arguments = _arguments(inner.forward if name is None else function, [batch], {})
     except ValueError as error:
@@ -34,7 +37,7 @@ def call_model(model: nn.Module, batch: Any, mode: str) -> Any:
             f"{error} Match the names, set auto_param_call = False on the model to get the batch "
             "whole, or pass a function loss(model, batch)."
         ) from None
-    return function(**arguments)
+    return invoke(function, **arguments)
 
 
 def step_method(model: nn.Module, mode: str) -> str | None:

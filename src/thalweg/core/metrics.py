@@ -64,7 +64,7 @@ def unseen(metrics: list[Any]) -> Iterator[None]:
 
 
 def computed(returned: Mapping[str, Any], metrics: list[Any]) -> dict[str, float]:
-    """Return the value of each tally by name, from the counts of this process alone."""
+    """Return the value of each metric by name, from the counts of this process alone."""
     for name, metric in returned.items():
         if not {*map(id, metrics_in(metric))} <= {*map(id, metrics)}:
             raise ValueError(

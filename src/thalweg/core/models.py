@@ -1,6 +1,6 @@
 """Borrowing the user's model: its modes, its buffers and its weights."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from itertools import chain
@@ -98,6 +98,16 @@ def gradient_hooks(parameter: Tensor | None) -> list[tuple[str, Callable[..., An
         return []
     kinds = torch_compat.tensor_hooks(parameter)
     return [(method, hook) for method, hooks in kinds.items() for hook in hooks.values()]
+
+
+def autograd_nodes(tensors: Iterable[Tensor]) -> set[Any]:
+    """Return the nodes that a backward pass from these tensors would run."""
+    waiting, seen = [tensor.grad_fn for tensor in tensors], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += (earlier for earlier, _ in node.next_functions)
+    return seen
 
 
 def is_bias(name: str) -> bool:

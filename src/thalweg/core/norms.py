@@ -83,6 +83,14 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
     return found
 
 
+def multiply_(tensors: list[Tensor], factor: float | Tensor) -> None:
+    """Multiply in place. A float64 scalar tensor gives the bits that its value as a float would."""
+    if isinstance(factor, Tensor) and all(tensor.dtype is torch.float32 for tensor in tensors):
+        factor = factor.float()  # CUDA needs one dtype to multiply them all in one kernel
+    if tensors:
+        foreach.mul_(tensors, factor)
+
+
 def densify(parameters: Iterable[Tensor]) -> None:
     """Replace sparse gradients with dense ones."""
     for parameter in parameters:

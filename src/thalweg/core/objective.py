@@ -2,10 +2,9 @@
 
 import dataclasses
 import inspect
-import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,38 +16,10 @@ from thalweg.core.batches import PaddingBatch, sample_count
 from thalweg.core.fingerprint import found_in, generators_in
 from thalweg.core.losses import LOSSES
 from thalweg.core.models import device_of
+from thalweg.core.scores import Score
 from thalweg.core.seeding import RNGState
 
 Loss = Callable[[Any, Any], Any] | str | None
-Fetched = tuple[dict[str, float], float]  # a score's values and weight, as plain numbers
-
-
-@dataclass
-class Score:
-    """A batch's mean loss and metrics, as 0-d tensors, and how many items they are means over.
-
-    Attributes:
-        count: That number. As a tensor, it stays on its device until `weight` is read.
-    """
-
-    values: dict[str, Tensor]
-    count: float | Tensor
-
-    @property
-    def loss(self) -> Tensor:
-        return self.values["loss"]
-
-    @property
-    def weight(self) -> float:
-        self.count = float(self.count)
-        if not 0 <= self.count < math.inf:
-            raise ValueError(
-                f"The loss's 'weight' counts items, so it must be >= 0, got {self.count}."
-            )
-        return self.count
-
-    def detach(self) -> "Score":
-        return Score({name: value.detach() for name, value in self.values.items()}, self.count)
 
 
 class Objective:
@@ -59,47 +30,30 @@ class Objective:
         mode: "train", "validate" or "test": which step method to ask.
 
     Attributes:
+        invoke: Calls the user's code, as `invoke(function, *arguments)`. A compiler replaces it.
         returned_metrics: While this is a dict, it receives the torchmetrics objects that the loss
             returns. Otherwise they are reset after each call, or they would grow without end.
     """
 
     def __init__(self, loss: Loss, mode: str) -> None:
         self.loss = _checked(loss)
+        self.invoke: Callable[..., Any] = operator.call
         self.returned_metrics: dict[str, Any] | None = None
         self._mode = mode
 
     def __call__(self, model: nn.Module, batch: Any) -> Score:
         if isinstance(batch, PaddingBatch):
             return Score(self(model, batch.batch).values, 0.0)
-        values, weight = self.unweighted(model, batch)
-        return Score(values, _samples_in(batch) if weight is None else weight.detach())
+        values, weight = self._evaluate(model, batch)
+        if weight is None:
+            return Score(values, _samples_in(batch))
+        is_number = isinstance(weight, int | float)
+        return Score(values, weight if is_number else _scalar("weight", weight).detach())
 
     def unweighted(self, model: nn.Module, batch: Any) -> tuple[dict[str, Tensor], Tensor | None]:
-        """Return the loss with its metrics, and the weight if one is given, all still tensors."""
-        weight = None
-        if self.loss is None:
-            weight = dispatch.labels_scored(model, batch)
-            result = _scalars_of(dispatch.call_model(model, batch, self._mode))
-        elif isinstance(self.loss, str):
-            result, weight = _named_loss(self.loss, model, batch)
-        else:
-            result = self.loss(model, batch)
-            if dataclasses.is_dataclass(result):
-                result = _scalars_of(result)  # a Hugging Face output, passed on as it is
-
-        values = dict(result) if isinstance(result, Mapping) else {"loss": result}
-        if "loss" not in values:
-            raise ValueError(
-                f"The loss returned the keys {list(values)}, but one of them must be 'loss'."
-            )
-        weight = values.pop("weight", weight)
-        for name in [name for name, value in values.items() if metrics.is_metric(value)]:
-            if self.returned_metrics is None:
-                values.pop(name).reset()
-            else:
-                self.returned_metrics[str(name)] = values.pop(name)
-        scalars = {str(name): _scalar(name, value) for name, value in values.items()}
-        return scalars, None if weight is None else _scalar("weight", weight)
+        """Return the loss with its metrics, and the weight if one is given, all as tensors."""
+        values, weight = self._evaluate(model, batch)
+        return values, None if weight is None else _scalar("weight", weight)
 
     def rng(self, model: nn.Module) -> RNGState:
         """Return the random streams that the model and the loss can draw from."""
@@ -114,62 +68,30 @@ class Objective:
                 outermost.append(module)
         return nn.ModuleList(outermost)
 
+    def _evaluate(self, model: nn.Module, batch: Any) -> tuple[dict[str, Tensor], Any]:
+        weight = None
+        if self.loss is None:
+            weight = dispatch.labels_scored(model, batch)
+            result = _scalars_of(dispatch.call_model(model, batch, self._mode, self.invoke))
+        elif isinstance(self.loss, str):
+            result, weight = self.invoke(_named_loss, self.loss, LOSSES[self.loss], model, batch)
+        else:
+            result = self.invoke(self.loss, model, batch)
+            if dataclasses.is_dataclass(result):
+                result = _scalars_of(result)  # a Hugging Face output, passed on as it is
 
-def means_and_floats(
-    scores: Sequence[Score], extra: Iterable[Tensor]
-) -> tuple[dict[str, float], list[float]]:
-    """Return the weighted means, and the `extra` scalars as floats, waiting for the device once.
-
-    Each value is averaged over the scores that have it. With no weight at all, the loss is NaN.
-    """
-    read, floats = _on_the_host(scores, extra)
-    sums: dict[str, float] = {}
-    weights: dict[str, float] = {}
-    for values, weight in read:
-        for name, value in values.items() if weight else ():
-            sums[name] = sums.get(name, 0.0) + weight * value
-            weights[name] = weights.get(name, 0.0) + weight
-    return {"loss": math.nan} | {name: sums[name] / weights[name] for name in sums}, floats
-
-
-def pooled(scores: Sequence[Score], gather: Callable[[Any], list[Any]]) -> list[Score]:
-    """Return the scores of all ranks, given a function that gathers a value from each."""
-    return scores_from(gather(fetched(scores)))
-
-
-def fetched(scores: Sequence[Score]) -> list[Fetched]:
-    """Return the scores in a form that is cheap to send, waiting for the device once."""
-    return _on_the_host(scores, ())[0]
-
-
-def scores_from(everyone: Iterable[list[Fetched]]) -> list[Score]:
-    """Return what the ranks have `fetched` as one list of scores."""
-    return [
-        Score({n: torch.tensor(v, dtype=torch.float64) for n, v in values.items()}, weight)
-        for theirs in everyone
-        for values, weight in theirs
-    ]
-
-
-def _on_the_host(
-    scores: Sequence[Score], extra: Iterable[Tensor]
-) -> tuple[list[Fetched], list[float]]:
-    """Fetch each score's values and weight, and the `extra` scalars, in one transfer."""
-    pending = [(score, score.count) for score in scores if isinstance(score.count, Tensor)]
-    values = [value for score in scores for value in score.values.values()]
-    floats = iter(_to_floats([*(count for _, count in pending), *values, *extra]))
-    for score, _ in pending:
-        score.count = next(floats)
-    return [({name: next(floats) for name in s.values}, s.weight) for s in scores], list(floats)
-
-
-def _to_floats(scalars: list[Tensor]) -> list[float]:
-    remote = [scalar for scalar in scalars if not scalar.is_cpu]
-    # In one dtype, or a count of tokens would be rounded to that of a half-precision loss.
-    wide = torch.float32 if remote and remote[0].is_mps else torch.float64
-    together = [scalar.to(remote[0].device, wide) for scalar in remote]
-    arrived = iter(torch.stack(together).tolist() if remote else [])
-    return [float(scalar.item() if scalar.is_cpu else next(arrived)) for scalar in scalars]
+        values = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        if "loss" not in values:
+            raise ValueError(
+                f"The loss returned the keys {list(values)}, but one of them must be 'loss'."
+            )
+        weight = values.pop("weight", weight)
+        for name in [name for name, value in values.items() if metrics.is_metric(value)]:
+            if self.returned_metrics is None:
+                values.pop(name).reset()
+            else:
+                self.returned_metrics[str(name)] = values.pop(name)
+        return {str(name): _scalar(name, value) for name, value in values.items()}, weight
 
 
 def _checked(loss: Loss) -> Loss:
@@ -192,7 +114,9 @@ def _checked(loss: Loss) -> Loss:
     return loss
 
 
-def _named_loss(name: str, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor | None]:
+def _named_loss(
+    name: str, criterion: Callable[..., Tensor], model: nn.Module, batch: Any
+) -> tuple[Tensor, Tensor | None]:
     if not isinstance(batch, list | tuple) or len(batch) != 2:
         raise TypeError(
             f"The loss {name!r} needs batches of the form (input, target), got a "
@@ -202,7 +126,7 @@ def _named_loss(name: str, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor
     prediction = model(inputs)
     if isinstance(prediction, Tensor) and prediction.dtype in (torch.float16, torch.bfloat16):
         prediction = prediction.float()  # its squares and its sum would overflow or lose digits
-    losses = LOSSES[name](prediction, target)
+    losses = criterion(prediction, target)
     if name == "softmax_cross_entropy" and losses.shape == target.shape:
         scored = (target != dispatch.IGNORED_LABEL).sum()
         return losses.sum() / scored, scored

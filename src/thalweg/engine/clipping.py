@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from thalweg.core.checks import check_positive, known_name
-from thalweg.core.norms import global_norm, gradients_of, tensor_norms, wide_norm
+from thalweg.core.norms import global_norm, gradients_of, multiply_, tensor_norms, wide_norm
 from thalweg.core.settings import Settings
 from thalweg.core.torch_compat import foreach
 
@@ -49,7 +49,7 @@ def as_clip(clip: float | Clip | None) -> Clip | None:
 
 
 def apply_clip(clip: Clip, grads: list[Tensor], norm: float) -> None:
-    """Clip gradients whose global norm is known already."""
+    """Clip gradients whose global norm the host knows, even if their squares overflow."""
     if norm <= clip.limit:  # then no tensor and no entry exceeds it either
         return
     if clip.by == "value":
@@ -62,3 +62,24 @@ def apply_clip(clip: Clip, grads: list[Tensor], norm: float) -> None:
         foreach.mul_(grads, factors.unbind())
     else:  # a tensor's squares may overflow
         foreach.mul_(grads, [clip.limit / max(wide_norm([g]), clip.limit) for g in grads])
+
+
+def clip_on_device(clip: Clip, grads: list[Tensor], norm: Tensor, *, unless: Tensor) -> None:
+    """Clip to the bits of `apply_clip` without reading a value, for squares that do not overflow.
+
+    Args:
+        norm: The gradients' global norm.
+        unless: A boolean scalar. If it is true, the gradients stay as they are, NaN or not.
+    """
+    norm = norm.double()
+    unchanged = unless | (norm <= clip.limit)
+    if clip.by == "value":
+        bound = torch.full_like(norm, clip.limit).masked_fill_(unchanged, math.inf)
+        foreach.clamp_min_(grads, [-bound] * len(grads))
+        foreach.clamp_max_(grads, [bound] * len(grads))
+    elif clip.by == "global_norm":
+        # Not `limit / norm`, which multiplies by a rounded reciprocal.
+        multiply_(grads, torch.div(clip.limit, norm).masked_fill_(unchanged, 1))
+    else:
+        factors = clip.limit / tensor_norms(grads).clamp(min=clip.limit)
+        foreach.mul_(grads, factors.masked_fill_(unchanged, 1).unbind())

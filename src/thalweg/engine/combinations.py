@@ -1,30 +1,30 @@
 """Settings that cannot go together, since one of them would be ignored or would go wrong."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 
-from thalweg.core.settings import fields_of
-from thalweg.engine import build
-from thalweg.optim.catalogue import factory_of
+from thalweg.engine.boost.settings import Boost
+from thalweg.optim.catalogue import Factory, has_decay, needs_closure
 from thalweg.optim.layerwise import LARS, Fromage, Lamb
 from thalweg.optim.noisy import DPSGD
-
-if TYPE_CHECKING:
-    from thalweg.engine.recipe import Recipe
 
 _OF_THE_OPTIMIZER = ("optimizer", "lr", "weight_decay", "optimizer_args", "schedule", "no_decay")
 
 
-def check_combinations(recipe: Recipe) -> None:
-    """Raise if the recipe asks for things that exclude each other."""
-    boost, factory = build.boost_of(recipe), factory_of(recipe.optimizer)
-    given = set(fields_of(recipe, defaults=False))
+def check_combinations(
+    settings: Mapping[str, Any], factory: Factory, boost: Boost, scaler: str
+) -> None:
+    """Raise if a recipe asks for things that exclude each other.
+
+    Args:
+        settings: The recipe's fields that are not at their default.
+        factory: Its optimizer's class or function.
+    """
+    given = set(settings)
     given |= {name for name in ("less_bn", "grad_freeze", "adasum") if getattr(boost, name)}
-    if build.scaler_name(recipe) != "none":
+    if scaler != "none":
         given.add("a loss scaler, which float16 brings")
 
     def refuse(subject: str, others: Iterable[str], reason: str) -> None:
@@ -32,13 +32,13 @@ def check_combinations(recipe: Recipe) -> None:
             raise ValueError(f"{subject} cannot be combined with {clashes[0]}: {reason}.")
 
     for name in ("lr", "weight_decay"):
-        if name in recipe.optimizer_args:
+        if name in settings.get("optimizer_args", ()):
             raise ValueError(f"Give {name} as Recipe({name}=...), not in optimizer_args.")
-    if not recipe.decay_groups:
+    if "decay_groups" in settings:
         refuse("decay_groups=False", ["no_decay"], "it adds to them, so it needs decay_groups=True")
-    if callable(recipe.schedule):
+    if callable(settings.get("schedule")):
         refuse("A schedule that is a function", ["lr"], "it returns the rate itself")
-    if not build.has_decay(recipe):
+    if not has_decay(factory):
         refuse(factory.__name__, ["weight_decay", "no_decay"], "it has no weight decay")
 
     reworking = ["clip", "lars", "less_bn", "grad_freeze", "adasum"]
@@ -47,7 +47,7 @@ def check_combinations(recipe: Recipe) -> None:
         refuse("dim_reduce", [*_OF_THE_OPTIMIZER, "clip", "lars"], "it replaces the optimizer")
     elif factory is DPSGD:
         refuse("dpsgd", [*reworking, *scaling], "it clips each example's true gradient itself")
-    elif build.needs_closure(factory):
+    elif needs_closure(factory):
         refuse(factory.__name__, [*reworking, *scaling], "it evaluates the true gradient itself")
     elif factory is torch.optim.SparseAdam:
         refuse("SparseAdam", ["lars", "less_bn"], "they would make its gradients dense")

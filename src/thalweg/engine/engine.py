@@ -1,40 +1,49 @@
-"""The guarded step."""
+"""`Engine`: start a step on the device, read its numbers, and deal with a bad one."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import nn
 
 from thalweg.core import models
-from thalweg.core.batches import cpu_copy
+from thalweg.core.batches import clone, cpu_copy
 from thalweg.core.checks import check_nonnegative
-from thalweg.core.norms import all_finite, global_norm
-from thalweg.core.notices import warn
-from thalweg.core.objective import Loss, Objective, Score, means_and_floats, pooled
+from thalweg.core.norms import all_finite
+from thalweg.core.objective import Loss, Objective
+from thalweg.core.scores import HostCopy, weighted_means
 from thalweg.core.seeding import RNGState
 from thalweg.engine import build
 from thalweg.engine.amp.precision import MixedPrecision
+from thalweg.engine.amp.registry import create_scaler
+from thalweg.engine.attempt import Attempt, untouched_copy
 from thalweg.engine.boost.adasum import nodes_for
 from thalweg.engine.boost.freezing import Freeze, Freezer
 from thalweg.engine.clipping import apply_clip, as_clip
-from thalweg.engine.forward_snapshot import ForwardSnapshot
 from thalweg.engine.line_search import search
-from thalweg.engine.nonfinite import Overflow, explain, from_gradients, running_statistics
-from thalweg.engine.recipe import Recipe, require_recipe
-from thalweg.engine.result import StepResult
+from thalweg.engine.module_state import Buffers, Weights
+from thalweg.engine.nonfinite import explain, from_gradients
+from thalweg.engine.optimizers import Optimizers
+from thalweg.engine.recipe import Recipe, boost_of, require_recipe
+from thalweg.engine.result import Overflow, StepResult
 from thalweg.engine.spikes import SpikeDetector, SpikeGuard
-from thalweg.engine.state import learned_state, load_learned_state, undone_unless_finite
+from thalweg.engine.state import Attribute, ForwardSnapshot, Scope, StateRegistry, Unused
+from thalweg.engine.step import SQUARE_OVERFLOWS, Step
 from thalweg.engine.strategies import selection
-from thalweg.engine.strategies.fsdp import FSDP
+from thalweg.engine.strategies.base import Components, NoGradientError
 from thalweg.engine.strategies.sharded_model import ShardedModel
-from thalweg.engine.strategies.single import NoGradientError, Parts, mean_loss
-from thalweg.optim.fused import lean_step
+from thalweg.optim.catalogue import needs_closure
 from thalweg.parallel.context import DistContext
 
-_SQUARE_OVERFLOWS = 1e18  # in float32, with some room for sums of squares
+
+@dataclass
+class _Counts:
+    steps: int = 0
+    updates: int = 0
+    overflows_in_a_row: int = 0
 
 
 class Engine:
@@ -46,7 +55,7 @@ class Engine:
 
     Args:
         distributed: Step together with the other ranks under torchrun, each on batches of its own.
-            They all start from the first one's weights. A model that is wrapped in DDP implies it.
+            They all start from the weights of rank 0. A model that is wrapped in DDP implies it.
 
     Attributes:
         model: The module that is trained in place. A factory is called under the recipe's seed.
@@ -54,8 +63,6 @@ class Engine:
         optimizer: Built from the recipe.
         scaler: The loss scaler, likewise.
         precision: A context in which the model computes as in training, for validation.
-        steps: Attempts so far.
-        updates: Steps that were applied, which is what the schedule counts.
 
     Example:
         >>> import torch
@@ -79,37 +86,58 @@ class Engine:
                 "early_stopping and keep_best follow validation, which an Engine does not do. "
                 "Use tw.fit, or leave them out."
             )
-        objective = Objective(loss, "train")
+        objective, boost = Objective(loss, "train"), boost_of(recipe)
+        shards = model if isinstance(model, ShardedModel) else None
         self._schedule = build.schedule_for(recipe, recipe.steps)
         self.model = (
             model.local if isinstance(model, ShardedModel) else models.build(model, recipe.seed)
         )
         self._ranks = selection.ranks_for(self.model, distributed)
         build.prepare_model(self.model, recipe)
-        self.optimizer = build.optimizer_for(self.model, recipe)
-        self.scaler = build.scaler_for(self.model, recipe)
+        self._device = models.device_of(self.model)
+        self._optimizers = Optimizers(build.optimizers_for(self.model, recipe))
+        self.optimizer = self._optimizers.members[0]
+        self.scaler = create_scaler(recipe.scaler, recipe.scaler_args, recipe.precision, self.model)
         self.precision = MixedPrecision(self.model, recipe.precision)
-        self.steps = self.updates = self._overflows_in_a_row = 0
 
-        self._aux_modules = objective.aux_modules(self.model)
-        self._buffer_owners = models.BufferBackup.owners(self.model, self._aux_modules)
-        self._nodes = nodes_for(build.boost_of(recipe).nodes, self._ranks)
-        tools = objective, self.optimizer, self.precision, self.scaler
-        self._strategy = selection.strategy_for(
-            model if isinstance(model, ShardedModel) else self.model,
-            recipe,
-            Parts(*tools, self._buffer_owners, self._ranks),
-            self._nodes,
-        )
-        freeze, guard = build.boost_of(recipe).grad_freeze, recipe.spike_guard
+        freeze, guard = boost.grad_freeze, recipe.spike_guard
         self._freezer = (
             Freezer(self.model, freeze, seed=recipe.seed) if isinstance(freeze, Freeze) else None
         )
         self._spikes = SpikeDetector(guard) if isinstance(guard, SpikeGuard) else None
-        self._clip = as_clip(recipe.clip)
-        self._step_optimizer = lean_step(self.optimizer)
-        self._searches = build.needs_closure(type(self.optimizer))
-        self._device = models.device_of(self.model)
+        self._nodes = nodes_for(boost.nodes, self._ranks)
+        self._clip, self._counts = as_clip(recipe.clip), _Counts()
+        self._searches = any(needs_closure(type(member)) for member in self._optimizers.members)
+        self._rng = objective.rng(self.model) if recipe.accumulate > 1 else None
+
+        aux_modules = objective.aux_modules(self.model)
+        self._state = self._register_state(aux_modules, is_sharded=shards is not None)
+        components = Components(
+            objective, self._optimizers, self.precision, self.scaler, self._state, self._ranks
+        )
+        self._strategy = selection.strategy_for(
+            shards or self.model, recipe, components, self._nodes
+        )
+        modules = [*self.model.modules(), *aux_modules.modules()]
+        self._step = Step(self._strategy, self._optimizers, self._clip, modules)
+
+    @property
+    def steps(self) -> int:
+        """Attempts so far."""
+        return self._counts.steps
+
+    @steps.setter
+    def steps(self, count: int) -> None:
+        self._counts.steps = count
+
+    @property
+    def updates(self) -> int:
+        """Steps that were applied, which is what the schedule counts."""
+        return self._counts.updates
+
+    @updates.setter
+    def updates(self, count: int) -> None:
+        self._counts.updates = count
 
     def step(self, *batches: Any) -> StepResult:
         """Attempt one update from 1 to `recipe.accumulate` batches.
@@ -126,36 +154,112 @@ class Engine:
         if self._freezer:
             # A plan may freeze all that the loss depends on, where the last layers are unused.
             with suppress(NoGradientError), self._freezer.frozen(self.updates):
-                return self._attempt(batches)
-        return self._attempt(batches)
+                return self._finish(self._launch(batches, guarded=self._can_guard()))
+        return self._finish(self._launch(batches, guarded=self._can_guard()))
 
-    def _attempt(self, batches: Sequence[Any]) -> StepResult:
-        lr = check_nonnegative("The schedule's rate", self._schedule(self.updates))
-        scale, start = self.scaler.get_scale(), ForwardSnapshot(self._buffer_owners, self._device)
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that the next step depends on, the global random streams included.
+
+        As with torch's own, the tensors are the live ones: save or copy them before stepping on.
+        """
+        return self._state.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a `state_dict`, which may come from another device."""
+        self._state.load_state_dict(state)
+
+    def _register_state(self, aux_modules: nn.Module, *, is_sharded: bool) -> StateRegistry:
+        rollback, forward, per_rank = Scope.ROLLBACK, Scope.FORWARD, Scope.PER_RANK
+        own_weights = per_rank if is_sharded else Scope.CHECKPOINT
+        own_moments = per_rank if is_sharded or self._nodes else Scope.CHECKPOINT
+        state = StateRegistry(self._device)
+        register = state.register
+        register("model", Weights(self.model), rollback | own_weights)
+        register("buffers", Buffers(self.model, persistent=False), rollback | forward | per_rank)
+        register("optimizer", self._optimizers, rollback | own_moments)
+        register("loss_buffers", Buffers(aux_modules, persistent=True), forward | per_rank)
+        register("scaler", self.scaler)
+        register("spike_guard", self._spikes or Unused(), own_moments)
+        register("random", RNGState(self._device))
+        register("steps", Attribute(self._counts, "steps"))
+        register("updates", Attribute(self._counts, "updates"), rollback)
+        register("overflows_in_a_row", Attribute(self._counts, "overflows_in_a_row"))
+        return state
+
+    def _can_guard(self) -> bool:
+        """Tell whether the device can decide on the update without the host."""
+        return self._ranks.size == 1 and not self._spikes and self._optimizers.can_skip_on_device
+
+    def _launch(
+        self,
+        batches: Sequence[Any],
+        *,
+        guarded: bool,
+        ahead: int = 0,
+        reseed: Callable[[], None] | None = None,
+    ) -> Attempt:
+        """Queue a step on the device, without waiting for it.
+
+        Args:
+            ahead: How many steps are queued before it. They are taken to be healthy.
+        """
+        lr = check_nonnegative("The schedule's rate", self._schedule(self.updates + ahead))
+        if self._rng and guarded and reseed is None:  # a weight may turn out to be 0
+            reseed = partial(self._rng.load_state_dict, self._rng.state_dict())
+        kept = untouched_copy(batches, self._device) if reseed else batches
+        scale, start = self.scaler.get_scale(), ForwardSnapshot(self._state)
+        restore_optimizers = self._optimizers.backup_for_skip() if guarded else None
         try:
-            scores, grads = self._strategy.gradients(batches)
-            means, grad_norm, finite = self._measure(scores, grads)
+            tensors = self._step.guarded(batches, lr) if guarded else self._step.gradient(batches)
+            extra = tensors.norms if tensors.updated is None else [*tensors.norms, tensors.updated]
+            numbers = HostCopy(tensors.scores, extra)
         except BaseException:
-            start.restore_buffers()  # a loop may catch an out-of-memory error and go on
+            start.restore()  # a loop may catch an out-of-memory error and go on
             raise
-        loss, spikes = means.pop("loss"), self._spikes
-        has_weight = any(score.weight for score in scores)
+        return Attempt(
+            batches=kept,
+            lr=lr,
+            scale=scale,
+            start=start,
+            numbers=numbers,
+            reseed=reseed,
+            restore_optimizers=restore_optimizers,
+        )
 
+    def _finish(self, attempt: Attempt) -> StepResult:
+        """Wait for the step. Unless the device has made its update, the host decides on it."""
+        if attempt.was_refused:
+            self._resume_after(attempt)
+        try:
+            scores = attempt.numbers.scores()
+        except ValueError:
+            attempt.start.restore()
+            raise
+        weights = [weight for _, weight in scores]
+        if attempt.was_refused and len(attempt.batches) > 1 and not all(weights):
+            return self._finish(self._repeat(attempt))
+
+        means, has_weight = weighted_means(scores), any(weights)
+        loss, spikes = means.pop("loss"), self._spikes
+        grad_norm, finite = self._gradient_norm(attempt)
+        finite &= math.isfinite(loss)
         overflow = rolled_back_to = None
-        if not has_weight:
-            start.restore_buffers()
-            self._strategy.clear()
+        if attempt.is_guarded and not attempt.was_refused:
+            self.updates += 1
+        elif not has_weight:
+            attempt.start.restore()
+            self._strategy.zero_grad()
             grad_norm = 0.0
         elif spikes and spikes.is_spike(loss):
-            rolled_back_to = self._roll_back(spikes, loss, start)
+            rolled_back_to = self._roll_back(spikes, loss, attempt.start)
         elif finite:
             if spikes:
-                self._note_good_state(spikes, loss, start)
-            overflow = self._update(batches, grads, grad_norm, lr, loss, start)
+                self._keep_if_due(spikes, loss, attempt.start)
+            overflow = self._update(attempt, grad_norm, loss)
         else:
-            overflow = explain(self.model, self._strategy, batches, start, loss)
-            if spikes and spikes.is_stuck(overflow, self._overflows_in_a_row + 1):
-                rolled_back_to = self._roll_back(spikes, loss, start)
+            overflow = explain(self.model, self._strategy, attempt.batches, attempt.start, loss)
+            if spikes and spikes.is_stuck(overflow, self._counts.overflows_in_a_row + 1):
+                rolled_back_to = self._roll_back(spikes, loss, attempt.start)
 
         self.steps += 1
         if has_weight and rolled_back_to is None:
@@ -165,9 +269,9 @@ class Engine:
             step=self.steps,
             loss=loss,
             metrics=means,
-            lr=lr,
+            lr=attempt.lr,
             grad_norm=grad_norm,
-            loss_scale=scale,
+            loss_scale=attempt.scale,
             skipped=not has_weight or overflow is not None or rolled_back_to is not None,
             culprit=overflow.layer if overflow else None,
             phase=overflow.phase if overflow else None,
@@ -176,73 +280,50 @@ class Engine:
             rolled_back_to=rolled_back_to,
         )
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return all that the next step depends on, the global random streams included.
+    def _resume_after(self, refused: Attempt) -> None:
+        assert refused.restore_optimizers
+        refused.restore_optimizers()
+        self._step.resume()
 
-        As with torch's own, the tensors are the live ones: save or copy them before stepping on.
-        """
-        return learned_state(self.model, self.optimizer) | {
-            "loss_buffers": models.buffers_of(self._aux_modules),
-            "scaler": self.scaler.state_dict(),
-            "spike_guard": self._spikes.state_dict() if self._spikes else None,
-            "random": RNGState(self._device).state_dict(),
-            "steps": self.steps,
-            "updates": self.updates,
-            "overflows_in_a_row": self._overflows_in_a_row,
-        }
+    def _repeat(self, refused: Attempt) -> Attempt:
+        """Compute a refused step's gradient again, since the one in place is not its own."""
+        assert refused.reseed
+        refused.start.restore()
+        refused.reseed()
+        return self._launch(refused.batches, guarded=False, reseed=refused.reseed)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from a `state_dict`, which may come from another device."""
-        load_learned_state(self.model, self.optimizer, state)
-        models.load_buffers(self._aux_modules, state["loss_buffers"])
-        self.scaler.load_state_dict(state["scaler"])
-        if self._spikes:
-            self._spikes.load_state_dict(state["spike_guard"])
-        RNGState(self._device).load_state_dict(state["random"])
-        self.steps, self.updates = state["steps"], state["updates"]
-        self._overflows_in_a_row = state["overflows_in_a_row"]
-
-    def _measure(
-        self, scores: list[Score], grads: list[Tensor]
-    ) -> tuple[dict[str, float], float, bool]:
-        """Return the means, the gradient's norm, and whether the step is finite."""
-        statistics = [s for module in self._buffer_owners for s in running_statistics(module)]
-        extra = [self._strategy.norm(grads), *([global_norm(statistics)] if statistics else [])]
-        means, norms = means_and_floats(scores, extra)
-        healthy = all(map(math.isfinite, norms))
+    def _gradient_norm(self, attempt: Attempt) -> tuple[float, bool]:
+        """Return the norm, and whether the gradient and the running statistics are finite."""
+        norms = attempt.norms
+        finite = all(map(math.isfinite, norms))
         if self._nodes:  # each has a gradient of its own, and all must take the same path
-            healthy = not self._ranks.any(not healthy)
-        if healthy:
-            return means, norms[0], math.isfinite(means["loss"])
-        if not self._ranks.any(not all_finite([*grads, *statistics])):  # only squares overflowed
-            return means, self._strategy.wide_norm(grads), math.isfinite(means["loss"])
-        return means, norms[0], False
+            finite = not self._ranks.any(not finite)
+        if finite:
+            return norms[0], True
+        grads = self._strategy.gradients()
+        if self._ranks.any(not all_finite([*grads, *self._step.statistics()])):
+            return norms[0], False
+        return self._strategy.wide_norm(grads), True  # only the squares overflowed
 
-    def _update(
-        self,
-        batches: Sequence[Any],
-        grads: list[Tensor],
-        grad_norm: float,
-        lr: float,
-        loss: float,
-        start: ForwardSnapshot,
-    ) -> Overflow | None:
+    def _update(self, attempt: Attempt, grad_norm: float, loss: float) -> Overflow | None:
+        """Clip and update from a finite gradient. If that overflows, undo it and say where."""
         if self._clip:
-            apply_clip(self._clip, grads, grad_norm)
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
-        update = self._step_optimizer
+            apply_clip(self._clip, self._strategy.gradients(), grad_norm)
+        self._optimizers.set_lr(attempt.lr)
+        update: Callable[[], None] = self._optimizers.step
         if self._searches:
-            update = partial(search, self.optimizer, self._strategy, batches, start, loss)
+            closure = self._strategy, attempt.batches, attempt.start, loss
+            update = partial(search, self.optimizer, *closure)
         # Finite gradients can still spoil the weights: by a search, or as their squares overflow.
-        risky = self._searches or not (self._clip or grad_norm < _SQUARE_OVERFLOWS)
+        risky = self._searches or not (self._clip or grad_norm < SQUARE_OVERFLOWS)
         if self._nodes:
-            update = partial(self._nodes.step, models.optimized_by(self.optimizer), update)
+            update = partial(self._nodes.step, self._optimizers.parameters, update)
             risky = self._ranks.any(risky)
-        if not risky:
-            update()
-        elif not undone_unless_finite(self.model, self.optimizer, update, self._ranks):
-            start.restore_buffers()
+        before = clone(self._state.state_dict(Scope.ROLLBACK)) if risky else None
+        update()
+        if before and self._ranks.any(not self._optimizers.are_finite()):
+            self._state.load_state_dict(before, Scope.ROLLBACK)
+            attempt.start.restore()
             found = Overflow("loss", None) if self._searches else from_gradients(self.model)
             return self._ranks.broadcast(found)
         self.updates += 1
@@ -250,51 +331,26 @@ class Engine:
 
     def _roll_back(self, spikes: SpikeDetector, loss: float, start: ForwardSnapshot) -> int:
         """Go back to the last good state, and return the step that left it."""
-        start.restore_buffers()
+        start.restore()
         good = spikes.roll_back(self.steps + 1, loss)
-        load_learned_state(self.model, self.optimizer, good)
-        self.updates, self._overflows_in_a_row = good["updates"], 0
+        self._state.load_state_dict(good, Scope.ROLLBACK)
+        self._counts.overflows_in_a_row = 0
         return int(good["steps"])
 
-    def _note_good_state(self, spikes: SpikeDetector, loss: float, start: ForwardSnapshot) -> None:
-        """Only now is it known that the last update did no harm, so copy what it left."""
-        copy = None
+    def _keep_if_due(self, spikes: SpikeDetector, loss: float, start: ForwardSnapshot) -> None:
+        """An ordinary loss shows that the last update did no harm, so copy what it left."""
+        good = None
         if spikes.wants_copy(self.updates):
             with start.revisited():
-                copy = cpu_copy(learned_state(self.model, self.optimizer))
-            copy |= {"steps": self.steps, "updates": self.updates}
-        spikes.accept(loss, copy)
+                good = cpu_copy(self._state.state_dict(Scope.ROLLBACK)) | {"steps": self.steps}
+        spikes.accept(loss, good)
 
     def _count(self, overflow: Overflow | None) -> None:
-        self._overflows_in_a_row = self._overflows_in_a_row + 1 if overflow else 0
-        if self._overflows_in_a_row >= self.recipe.max_skipped:
+        in_a_row = self._counts.overflows_in_a_row + 1 if overflow else 0
+        self._counts.overflows_in_a_row = in_a_row
+        if in_a_row >= self.recipe.max_skipped:
             raise FloatingPointError(
-                f"{self._overflows_in_a_row} steps in a row were non-finite, the last (step "
-                f"{self.steps}) in {overflow}. None of them changed the model. Check the data and "
-                "that place, lower lr, or raise Recipe(max_skipped=...)."
+                f"{in_a_row} steps in a row were non-finite, the last (step {self.steps}) in "
+                f"{overflow}. None of them changed the model. Check the data and that place, "
+                "lower lr, or raise Recipe(max_skipped=...)."
             )
-
-
-def try_loss(engine: Engine, batch: Any) -> float:
-    """Return a batch's loss, with the checks of a step and some more, but change nothing."""
-    strategy = engine._strategy
-    with ForwardSnapshot(engine._buffer_owners, engine._device).revisited(), strategy.computing():
-        if (score := strategy.score(batch)).weight > 0:
-            strategy.check(score)
-    if external_params := strategy.external_params(score):
-        warn(
-            f"The loss depends on {len(external_params)} trainable parameters outside the model, "
-            "which will not be trained. Make them part of the model, or call "
-            "requires_grad_(False) on them."
-        )
-    if strategy.ranks.size == 1:
-        return float(score.loss.detach())
-    return mean_loss(pooled([score.detach()], strategy.ranks.gather))
-
-
-def own_entries(engine: Engine) -> set[str]:
-    """Name the entries of the engine's `state_dict` that may differ between its ranks."""
-    own = {"buffers", "loss_buffers"}
-    if engine._nodes or isinstance(engine._strategy, FSDP):
-        own |= {"optimizer", "spike_guard"}
-    return own | ({"model"} if isinstance(engine._strategy, FSDP) else set())

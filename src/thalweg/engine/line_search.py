@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from thalweg.core.scores import mean_loss
 from thalweg.engine.boost.dim_reduce import DimReduceOptimizer
-from thalweg.engine.forward_snapshot import ForwardSnapshot
-from thalweg.engine.strategies.single import SingleDevice, mean_loss
+from thalweg.engine.state import ForwardSnapshot
+from thalweg.engine.strategies.base import Strategy
 
 
 def search(
     optimizer: Optimizer,
-    strategy: SingleDevice,
+    strategy: Strategy,
     batches: Sequence[Any],
     start: ForwardSnapshot,
     loss: float,
@@ -28,7 +29,7 @@ def search(
         if known:
             return torch.tensor(known.pop(), dtype=torch.float64)
         with start.revisited():
-            return torch.tensor(mean_loss(strategy.gradients(batches)[0]), dtype=torch.float64)
+            return torch.tensor(mean_loss(strategy.forward_backward(batches)), dtype=torch.float64)
 
     def trial() -> float:
         with start.revisited():

@@ -1,11 +1,11 @@
-"""Finding where a step went non-finite, by watching a replay of it."""
+"""Finding where a step went non-finite, by replaying it with hooks on every layer."""
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,84 +14,62 @@ from thalweg.core import torch_compat
 from thalweg.core.batches import tensors
 from thalweg.core.models import parameters_of, plain_name, unwrap
 from thalweg.core.norms import all_finite, gradients_of
-from thalweg.engine.forward_snapshot import ForwardSnapshot
-from thalweg.engine.strategies.single import SingleDevice
+from thalweg.engine.result import PHASES, Overflow
+from thalweg.engine.state import ForwardSnapshot
+from thalweg.engine.strategies.base import Strategy
 from thalweg.parallel.context import DistContext
-
-Phase = Literal["input", "forward", "loss", "backward"]
-
-_PLACES = {
-    "input": "the input batch",
-    "forward": "the forward pass",
-    "loss": "the loss",
-    "backward": "the backward pass",
-}
-
-
-@dataclass(frozen=True)
-class Overflow:
-    """Where the first non-finite value of a step appeared. `layer` is None outside the model."""
-
-    phase: Phase
-    layer: str | None
-    batch: int | None = None
-    rank: int | None = None
-
-    def __str__(self) -> str:
-        place = _PLACES[self.phase] + ("" if self.rank is None else f" of rank {self.rank}")
-        return place if self.layer is None else f"{place}, at layer {self.layer!r}"
 
 
 def explain(
     model: nn.Module,
-    strategy: SingleDevice,
+    strategy: Strategy,
     batches: Sequence[Any],
     start: ForwardSnapshot,
     loss: float,
 ) -> Overflow:
-    """Take back a bad step's passes, and replay them under watch to see where they went wrong.
+    """Undo a bad step's passes, and replay them to find the first non-finite value.
 
     All ranks replay in step, since their passes may communicate, and come to the same answer.
     """
-    # In case the replay stays finite, note what the step itself has left to see.
-    evident = from_gradients(model) if math.isfinite(loss) else Overflow("loss", None)
-    evident = strategy.ranks.broadcast(evident)
-    start.restore_buffers()
+    # In case the replay stays finite, blame what the step's own loss and gradients show.
+    fallback = from_gradients(model) if math.isfinite(loss) else Overflow("loss", None)
+    fallback = strategy.ranks.broadcast(fallback)
+    start.restore()
     try:
         # Compiled code would not notice the hooks.
         with start.revisited(), torch_compat.eagerly():
             traced = (_trace(strategy, batch, index) for index, batch in enumerate(batches))
             found = next(filter(None, traced), None)
     finally:
-        strategy.clear()
-    strategy.settle(batches[0])
-    return found or (evident if len(batches) > 1 else replace(evident, batch=0))
+        strategy.zero_grad()
+    strategy.discard(batches[0])
+    return found or (fallback if len(batches) > 1 else replace(fallback, batch=0))
 
 
-def _trace(strategy: SingleDevice, batch: Any, index: int) -> Overflow | None:
-    watcher = _Watcher()
-    # The watcher's hooks come last, and so see each output as the next layer gets it.
-    with strategy.computing(), watcher.watching(strategy.model):
-        score = strategy.score(batch)
-        spoilt_input, counts = not all_finite(tensors(batch)), score.weight > 0
-        found = _in_forward(watcher, score.loss, spoilt_input) if counts else None
+def _trace(strategy: Strategy, batch: Any, index: int) -> Overflow | None:
+    tracer = _LayerTracer()
+    # The tracer's hooks come last, and so see each output as the next layer gets it.
+    with strategy.computing(), tracer.attached(strategy.model):
+        score = strategy.forward(batch)
+        bad_input, counts = not all_finite(tensors(batch)), score.weight > 0
+        found = _in_forward(tracer, score.loss, bad_input) if counts else None
         if found := _earliest(found, index, strategy.ranks):
             return found
-        watcher.claim(score.loss, None)
+        tracer.claim(score.loss, None)
         strategy.backward(score)
-    found = watcher.backward if counts else None
-    if spoilt_input and found and found.layer in watcher.fed:
+    found = tracer.backward if counts else None
+    if bad_input and found and found.layer in tracer.fed:
         found = Overflow("input", found.layer)  # a saturating layer hid it on the way in
     return _earliest(found, index, strategy.ranks)
 
 
-def _in_forward(watcher: "_Watcher", loss: Tensor, spoilt_input: bool) -> Overflow | None:
+def _in_forward(tracer: "_LayerTracer", loss: Tensor, bad_input: bool) -> Overflow | None:
     if not all_finite(loss):
-        layer = watcher.forward
-        if spoilt_input and (layer is None or layer in watcher.fed):
+        layer = tracer.forward
+        if bad_input and (layer is None or layer in tracer.fed):
             return Overflow("input", layer)
         return Overflow("loss" if layer is None else "forward", layer)
-    return None if watcher.statistics is None else Overflow("forward", watcher.statistics)
+    return None if tracer.statistics is None else Overflow("forward", tracer.statistics)
 
 
 def _earliest(own: Overflow | None, batch: int, ranks: DistContext) -> Overflow | None:
@@ -101,7 +79,7 @@ def _earliest(own: Overflow | None, batch: int, ranks: DistContext) -> Overflow 
         for rank, overflow in enumerate(ranks.gather(own))
         if overflow is not None
     ]
-    return min(found, key=lambda overflow: [*_PLACES].index(overflow.phase), default=None)
+    return min(found, key=lambda overflow: [*PHASES].index(overflow.phase), default=None)
 
 
 def from_gradients(model: nn.Module) -> Overflow:
@@ -119,7 +97,7 @@ def running_statistics(module: nn.Module) -> list[Tensor]:
     return []
 
 
-class _Watcher:
+class _LayerTracer:
     """Remembers the first layer to put out a non-finite value, in each direction.
 
     Attributes:
@@ -136,7 +114,7 @@ class _Watcher:
         self._hooks = ExitStack()
 
     @contextmanager
-    def watching(self, model: nn.Module) -> Iterator[None]:
+    def attached(self, model: nn.Module) -> Iterator[None]:
         model = unwrap(model)
         with self._hooks as hooks:
             for name, module in model.named_modules():
@@ -162,21 +140,21 @@ class _Watcher:
                 nodes += (earlier for earlier, _ in node.next_functions)
 
     def _enter(self, layer: str, module: nn.Module, *inputs: Any) -> None:
-        (parent, parent_spoilt), spoilt = self._running[-1], not all_finite(tensors(inputs))
+        (parent, parent_got_bad), got_bad = self._running[-1], not all_finite(tensors(inputs))
         self.claim(inputs, parent)
-        self._running.append((layer, spoilt))
-        if spoilt and self.forward is None:
-            if parent_spoilt:
+        self._running.append((layer, got_bad))
+        if got_bad and self.forward is None:
+            if parent_got_bad:
                 self.fed.add(layer)
             else:
                 self.forward = parent  # its own code made them, between two of its layers
 
     def _leave(self, layer: str, module: nn.Module, inputs: Any, output: Any) -> None:
-        _, spoilt = self._running.pop()
+        _, got_bad = self._running.pop()
         self.claim(output, layer)
         if not all_finite(tensors(output)):
             self.forward = self.forward or layer
-        elif spoilt:
+        elif got_bad:
             self.forward = None  # they did no harm, as with the -inf of a mask
         if self.statistics is None and not all_finite(running_statistics(module)):
             self.statistics = layer

@@ -4,21 +4,22 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
-from thalweg.core.checks import check_bool, check_int, check_nonnegative
+from thalweg.core.checks import check_bool, check_int, check_nonnegative, takes
 from thalweg.core.registry import Registry
 from thalweg.core.seeding import MAX_SEED
 from thalweg.core.settings import Arguments, Settings, fields_of
-from thalweg.engine import build
 from thalweg.engine.amp.precision import Precision, checked_precision
+from thalweg.engine.amp.registry import SCALERS, check_scaler, scaler_name
 from thalweg.engine.boost.settings import Boost
 from thalweg.engine.boost.wrappers import Lars
 from thalweg.engine.clipping import Clip, as_clip
 from thalweg.engine.combinations import check_combinations
 from thalweg.engine.early_stopping import Best, EarlyStopping
 from thalweg.engine.spikes import SpikeGuard
-from thalweg.optim.catalogue import OPTIMIZERS
+from thalweg.optim.catalogue import OPTIMIZERS, factory_of, instantiate
 from thalweg.optim.schedules import SCHEDULES
 
 
@@ -87,14 +88,15 @@ class Recipe(Settings):
                 f"steps={self.steps}. For example: Recipe(epochs=5) or Recipe(steps=1000)."
             )
         # One spelling for each value, so that `lr=1` and `lr=1.0` are the same job.
-        self._settle_numbers()
-        self._settle_choices()
-        self._settle_options()
+        self._normalize_numbers()
+        self._normalize_choices()
+        self._normalize_options()
         self._adopt_from_boost()
-        check_combinations(self)
-        build.check_arguments(self)
+        settings, scaler = fields_of(self, defaults=False), scaler_name(self.scaler, self.precision)
+        check_combinations(settings, factory_of(self.optimizer), boost_of(self), scaler)
+        self._check_arguments()
 
-    def _settle_numbers(self) -> None:
+    def _normalize_numbers(self) -> None:
         counts = ("epochs" if self.steps is None else "steps", "accumulate", "max_skipped")
         clip = as_clip(self.clip)
         self._set(
@@ -106,7 +108,7 @@ class Recipe(Settings):
         if self.weight_decay is not None:
             self._set(weight_decay=check_nonnegative("weight_decay", self.weight_decay))
 
-    def _settle_choices(self) -> None:
+    def _normalize_choices(self) -> None:
         if not (isinstance(self.optimizer, type) and issubclass(self.optimizer, Optimizer)):
             if isinstance(self.optimizer, Optimizer):
                 raise TypeError(
@@ -121,7 +123,7 @@ class Recipe(Settings):
         if not callable(self.schedule):
             self._set(schedule=SCHEDULES.spelled(self.schedule))
         if self.scaler is not None:
-            self._set(scaler=build.SCALERS.spelled(self.scaler))
+            self._set(scaler=SCALERS.spelled(self.scaler))
         self._set(
             precision=checked_precision(self.precision),
             optimizer_args=Arguments("optimizer_args", self.optimizer_args),
@@ -133,7 +135,7 @@ class Recipe(Settings):
         if not all(isinstance(pattern, str) for pattern in self.no_decay):
             raise TypeError(f"no_decay must hold patterns of names, got {self.no_decay!r}.")
 
-    def _settle_options(self) -> None:
+    def _normalize_options(self) -> None:
         """Leave each of them None or an instance of its class."""
         kinds = {"spike_guard": SpikeGuard, "early_stopping": EarlyStopping, "lars": Lars}
         for name, kind in {**kinds, "keep_best": Best, "boost": Boost}.items():
@@ -147,7 +149,7 @@ class Recipe(Settings):
             self._set(**{name: None if value == Boost() else value})
 
     def _adopt_from_boost(self) -> None:
-        boost = build.boost_of(self)
+        boost = boost_of(self)
         if boost.grad_accumulation is not None:
             if self.accumulate not in (1, boost.grad_accumulation):
                 raise ValueError(
@@ -166,6 +168,34 @@ class Recipe(Settings):
             arguments = Arguments("scaler_args", {**self.scaler_args, "groups": groups})
             self._set(scaler="group", scaler_args=arguments)
 
+    def _check_arguments(self) -> None:
+        """Build what needs no model, since each part knows the ranges of its own arguments best."""
+        plain_optimizer([torch.zeros(1, 1)], self)
+        if callable(self.schedule):
+            try:
+                check_nonnegative("The schedule's rate", self.schedule(0))
+            except TypeError as error:
+                error.add_note(
+                    "A schedule is a name, or a function from the update count to the rate."
+                )
+                raise
+        check_scaler(self.scaler, self.scaler_args, self.precision)
+
+
+def boost_of(recipe: Recipe) -> Boost:
+    """Return the recipe's boost settings, all off if it has none."""
+    return recipe.boost if isinstance(recipe.boost, Boost) else Boost()
+
+
+def plain_optimizer(params: list[Any], recipe: Recipe) -> Optimizer:
+    """Build the optimizer that the recipe names, without wrappers."""
+    args = dict(recipe.optimizer_args)
+    if recipe.weight_decay is not None:
+        args["weight_decay"] = recipe.weight_decay
+    if takes(factory_of(recipe.optimizer), "seed"):
+        args.setdefault("seed", recipe.seed)
+    return instantiate(recipe.optimizer, params, recipe.lr, args)
+
 
 def require_recipe(recipe: object) -> Recipe:
     """Return `recipe`, which must be a `Recipe`."""
@@ -177,7 +207,7 @@ def require_recipe(recipe: object) -> Recipe:
 def identity_of(recipe: Recipe) -> dict[str, Any]:
     """Return the fields that are not at their default, with the code behind registered names."""
     registries: dict[str, Registry[Any]]
-    registries = {"optimizer": OPTIMIZERS, "schedule": SCHEDULES, "scaler": build.SCALERS}
+    registries = {"optimizer": OPTIMIZERS, "schedule": SCHEDULES, "scaler": SCALERS}
     return {
         name: registries[name].with_code(value) if name in registries else value
         for name, value in fields_of(recipe, defaults=False).items()

@@ -2,8 +2,30 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
-from thalweg.engine.nonfinite import Phase
+Phase = Literal["input", "forward", "loss", "backward"]
+
+PHASES = {
+    "input": "the input batch",
+    "forward": "the forward pass",
+    "loss": "the loss",
+    "backward": "the backward pass",
+}
+
+
+@dataclass(frozen=True)
+class Overflow:
+    """Where the first non-finite value of a step appeared. `layer` is None outside the model."""
+
+    phase: Phase
+    layer: str | None
+    batch: int | None = None
+    rank: int | None = None
+
+    def __str__(self) -> str:
+        place = PHASES[self.phase] + ("" if self.rank is None else f" of rank {self.rank}")
+        return place if self.layer is None else f"{place}, at layer {self.layer!r}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,10 +9,11 @@ from typing import Any
 from thalweg.core.batches import cpu_copy
 from thalweg.core.checks import check_int, check_positive
 from thalweg.core.settings import Settings
-from thalweg.engine.nonfinite import Overflow
+from thalweg.engine.result import Overflow
+from thalweg.engine.state import RowFunction, StateRegistry
 
-_FEWEST = 10  # losses that make a level
-_STUCK = 3
+_FEWEST = 10  # losses from which a median is taken
+_STUCK = 3  # non-finite losses in a row that count as a spike
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,3 +102,6 @@ class SpikeDetector:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._losses, self._rollbacks = list(state["losses"]), state["rollbacks"]
         self._calm, self._good = state["calm"], cpu_copy(state["good"])
+
+    def map_rows(self, function: RowFunction, state: Any, registry: StateRegistry) -> Any:
+        return state | {"good": registry.map_rows(function, state["good"])}

@@ -1,59 +1,142 @@
-"""The state that updates change: weights, buffers and the optimizer's moments."""
+"""The registry of all state that the next step depends on.
 
-from collections.abc import Callable, Mapping
-from typing import Any
+A part is registered once, with its scope. Checkpoints, rollbacks, skipped steps and the trial pass
+each save and restore the parts of one scope, and know none of them by name.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Flag, auto
+from functools import partial
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from thalweg.core import models
-from thalweg.core.batches import clone, tensors
-from thalweg.core.norms import all_finite
-from thalweg.parallel.context import DistContext
+from thalweg.core.batches import clone
+from thalweg.core.seeding import RNGState, set_torch_state, torch_state
 
-
-def learned_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
-    """Return the live tensors. The optimizer's settings are left to the recipe."""
-    weights = models.weights_of(model)
-    return {
-        "model": weights,
-        "buffers": {name: b for name, b in models.buffers_of(model).items() if name not in weights},
-        "optimizer": optimizer.state_dict()["state"],
-    }
+RowFunction = Callable[[Any], Any]
+Restore = Callable[[], None]
 
 
-def load_learned_state(model: nn.Module, optimizer: Optimizer, state: Mapping[str, Any]) -> None:
-    """Copy what `learned_state` returned, from any device."""
-    models.load_weights(model, state["model"])
-    models.load_buffers(model, state["buffers"])
-    parameters = models.optimized_by(optimizer)
-    moments = {
-        index: {name: _copy_for(parameters[index], value) for name, value in own.items()}
-        for index, own in state["optimizer"].items()
-    }
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+class Stateful(Protocol):
+    """A part of the state. It may have two further methods:
 
-
-def undone_unless_finite(
-    model: nn.Module, optimizer: Optimizer, update: Callable[[], object], ranks: DistContext
-) -> bool:
-    """Make an update. If it leaves a weight or a moment non-finite, undo it and return False."""
-    before = clone(learned_state(model, optimizer))
-    update()
-    parameters = models.optimized_by(optimizer)
-    if not ranks.any(not all_finite([*parameters, *tensors(list(optimizer.state.values()))])):
-        return True
-    load_learned_state(model, optimizer, before)
-    return False
-
-
-def _copy_for(parameter: Tensor, value: Any) -> Any:
-    """Copy a piece of optimizer state, in the parameter's own memory layout.
-
-    Fused kernels walk both through raw memory, so contiguous moments beside channels-last weights
-    would be paired with the wrong entries.
+    - `backup()` returns a function that restores the part, if that beats copying its `state_dict`.
+    - `map_rows(function, state, registry)` applies `function` to each tensor in its `state` that
+      FSDP divides by rows, and returns the new state.
     """
-    if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
-        return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-    return clone(value)
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> None: ...
+
+
+class Scope(Flag):
+    """What saves a part, besides a checkpoint, which saves them all."""
+
+    CHECKPOINT = 0
+    ROLLBACK = auto()  # updates change it, so a rollback restores it
+    FORWARD = auto()  # forward passes change it, so a skipped step and the trial pass restore it
+    PER_RANK = auto()  # it differs between ranks, so each rank's checkpoint file holds its own
+    OPTIONAL = auto()  # a stored state may lack it, as one of an older release does
+
+
+class StateRegistry:
+    """Named `Stateful` parts. The names are the keys of a checkpoint, and so can never change."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._parts: dict[str, tuple[Stateful, Scope]] = {}
+        self._backups: list[Callable[[], Restore]] = []
+
+    def register(self, name: str, part: Stateful, scope: Scope = Scope.CHECKPOINT) -> None:
+        assert name not in self._parts, name
+        self._parts[name] = part, scope
+        if Scope.FORWARD in scope:
+            self._backups.append(getattr(part, "backup", None) or partial(_backup, part))
+
+    def state_dict(self, scope: Scope = Scope.CHECKPOINT) -> dict[str, Any]:
+        """Return the state of the parts in `scope`. The tensors are the live ones."""
+        return {
+            name: part.state_dict() for name, (part, own) in self._parts.items() if scope in own
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], scope: Scope = Scope.CHECKPOINT) -> None:
+        """Load the parts in `scope`, in the order in which they were registered."""
+        for name, (part, own) in self._parts.items():
+            if scope in own and (name in state or Scope.OPTIONAL not in own):
+                part.load_state_dict(state[name])
+
+    def map_rows(self, function: RowFunction, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Return `state` with `function` of each tensor that FSDP divides by rows."""
+        return dict(state) | {
+            name: part.map_rows(function, state[name], self)
+            for name, (part, _) in self._parts.items()
+            if name in state and hasattr(part, "map_rows")
+        }
+
+    def backup(self) -> Restore:
+        """Copy what a forward pass changes, and return the function that restores it."""
+        restores = [backup() for backup in self._backups]
+
+        def restore() -> None:
+            for restore_part in restores:
+                restore_part()
+
+        return restore
+
+
+class ForwardSnapshot:
+    """The start of a step, from which its batches can be evaluated again.
+
+    Attributes:
+        restore: Undoes the forward passes since then. The random streams run on.
+    """
+
+    def __init__(self, registry: StateRegistry) -> None:
+        self._registry = registry
+        self.restore = registry.backup()
+        self._torch_rng = torch_state(registry.device)
+
+    @contextmanager
+    def revisited(self) -> Iterator[None]:
+        """Run a block from the snapshot, with the same dropout, then come back to the present."""
+        restore_present, device = self._registry.backup(), self._registry.device
+        self.restore()
+        try:
+            with RNGState(device).preserved():
+                set_torch_state(self._torch_rng, device)
+                yield
+        finally:
+            restore_present()
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """One attribute of an object, as a `Stateful`."""
+
+    owner: object
+    name: str
+
+    def state_dict(self) -> Any:
+        return getattr(self.owner, self.name)
+
+    def load_state_dict(self, state: Any) -> None:
+        setattr(self.owner, self.name, state)
+
+
+class Unused:
+    """Stands for a part that the recipe has switched off, and keeps its key in the state."""
+
+    def state_dict(self) -> None:
+        return None
+
+    def load_state_dict(self, state: Any) -> None:
+        pass
+
+
+def _backup(part: Stateful) -> Restore:
+    saved = clone(part.state_dict())
+    return lambda: part.load_state_dict(clone(saved))

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from thalweg.core.checks import check_nonnegative, known_arguments
+from thalweg.core.checks import check_nonnegative, known_arguments, takes
 from thalweg.core.registry import Registry
 from thalweg.optim import adaptive, factored, fused, layerwise, noisy
 
@@ -62,6 +62,20 @@ def register(name: str, factory: Factory) -> None:
 def factory_of(optimizer: str | Factory) -> Factory:
     """Return the class or function behind a registered name, or the class itself."""
     return OPTIMIZERS[optimizer] if isinstance(optimizer, str) else optimizer
+
+
+def has_decay(optimizer: str | Factory) -> bool:
+    """Tell whether the optimizer takes a weight decay."""
+    factory = factory_of(optimizer)
+    return takes(factory, "weight_decay") or inspect.getfullargspec(factory).varkw is not None
+
+
+def needs_closure(factory: object) -> bool:
+    """Tell whether an optimizer of this class evaluates the loss itself, as L-BFGS does."""
+    if not (isinstance(factory, type) and issubclass(factory, Optimizer)):
+        return False
+    closure = inspect.signature(factory.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def instantiate(

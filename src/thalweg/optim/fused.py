@@ -1,22 +1,17 @@
 """The optimizers that torch has already, with optax's defaults and torch's fused kernels."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, optim
 
-from thalweg.core.models import optimized_by
 from thalweg.core.norms import densify
-from thalweg.core.torch_compat import foreach
 from thalweg.optim.ranges import checked
 
 Groups = list[dict[str, Any]]
 Made = TypeVar("Made", bound=optim.Optimizer)
 
 _EVERYWHERE = ("cpu", "cuda", "mps")
-_ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
 
 
 def sgd(
@@ -83,42 +78,6 @@ def adagrad(
     return optimizer
 
 
-def lean_step(optimizer: optim.Optimizer) -> Callable[[], object]:
-    """Return `optimizer.step`, or for the Adam of this module a cheaper way to the same bits.
-
-    Around the kernel, torch's `step` checks and sorts what is the same at every step, which a
-    small model notices. The gradients must be dense.
-    """
-    places = {(p.device, p.dtype) for p in optimized_by(optimizer)}
-    if type(optimizer) not in (optim.Adam, optim.AdamW) or len(places) > 1:
-        return optimizer.step
-    if _densify not in optimizer._optimizer_step_pre_hooks.values():  # not made here
-        return optimizer.step
-    return partial(_adam_step, optimizer) if optimizer.defaults["fused"] else optimizer.step
-
-
-def _adam_step(optimizer: optim.Optimizer) -> None:
-    reached = [[p for p in g["params"] if p.grad is not None] for g in optimizer.param_groups]
-    has_hooks = len(optimizer._optimizer_step_pre_hooks) > 1 or optimizer._optimizer_step_post_hooks
-    if has_hooks or not all(p in optimizer.state for weights in reached for p in weights):
-        optimizer.step()
-        return
-    kernel: Any = torch._fused_adamw_ if type(optimizer) is optim.AdamW else torch._fused_adam_
-    with torch.no_grad():
-        for group, weights in zip(optimizer.param_groups, reached, strict=True):
-            if not weights:
-                continue
-            states = [optimizer.state[weight] for weight in weights]
-            means, squares, steps = ([state[name] for state in states] for name in _ADAM_STATE)
-            foreach.add_(steps, 1)
-            kernel(
-                *(weights, [weight.grad for weight in weights], means, squares, [], steps),
-                **{name: group[name] for name in ("lr", "weight_decay", "eps", "maximize")},
-                **dict(zip(("beta1", "beta2"), group["betas"], strict=True)),
-                amsgrad=False,
-            )
-
-
 def _make(kind: type[Made], groups: Groups, fused_on: tuple[str, ...], **settings: Any) -> Made:
     fused = all(
         isinstance(p, Tensor) and p.is_floating_point() and p.device.type in fused_on
@@ -127,10 +86,11 @@ def _make(kind: type[Made], groups: Groups, fused_on: tuple[str, ...], **setting
     )
     arguments: dict[str, Any] = checked(settings) | {"fused": fused}
     optimizer = kind([checked(group) for group in groups], **arguments)
-    optimizer.register_step_pre_hook(_densify)  # the fused kernels take no sparse gradient
+    optimizer.register_step_pre_hook(densify_gradients)
     return optimizer
 
 
-def _densify(optimizer: optim.Optimizer, *arguments: Any) -> None:
+def densify_gradients(optimizer: optim.Optimizer, *arguments: Any) -> None:
+    """A hook before each step, since the fused kernels take no sparse gradient."""
     for group in optimizer.param_groups:
         densify(group["params"])

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from thalweg.core import torch_compat
 from thalweg.core.batches import map_leaves, sample_count, tensors
 from thalweg.core.models import gradient_hooks, unwrap
-from thalweg.core.objective import Loss, Objective, Score
+from thalweg.core.objective import Loss, Objective
+from thalweg.core.scores import Score
 from thalweg.core.torch_compat import BatchNorm
 
 

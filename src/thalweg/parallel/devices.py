@@ -1,4 +1,4 @@
-"""Choosing the device, and keeping its arithmetic repeatable."""
+"""Choosing the device."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,6 @@ from torch import nn
 
 from thalweg.core.checks import check_int
 from thalweg.core.models import device_of
-from thalweg.core.notices import warn
 from thalweg.parallel import visible_devices
 
 Devices = int | str | torch.device | Sequence[int | str | torch.device] | None
@@ -67,35 +66,6 @@ def visiting(model: nn.Module, devices: Devices) -> Iterator[torch.device]:
         yield device
     finally:
         model.to(home)
-
-
-@contextmanager
-def deterministic(device: torch.device) -> Iterator[None]:
-    """Prefer kernels that give the same bits every time; torch warns where it has none.
-
-    The CPU needs this too: the backward pass of `x[indices]` adds in its threads' order.
-    """
-    # Setting the count stops MKL from choosing its own, as loading without workers would anyway.
-    torch.set_num_threads(torch.get_num_threads())
-    if device.type == "cuda" and torch.backends.cudnn.benchmark:
-        warn(
-            "torch.backends.cudnn.benchmark is on, so kernels are chosen by timing, and a resumed "
-            "run may not end with the same bits. Switch it off for exact resume."
-        )
-        yield
-        return
-    if device.type == "cuda":
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    settings = torch.utils.deterministic
-    mode, fill = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory  # type: ignore[attr-defined]
-    torch.set_deterministic_debug_mode(max(mode, 1))
-    # Filling every new tensor with NaN is a debugging aid that comes with the mode, at a cost.
-    settings.fill_uninitialized_memory = fill and mode > 0  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        torch.set_deterministic_debug_mode(mode)
-        settings.fill_uninitialized_memory = fill  # type: ignore[attr-defined]
 
 
 def describe(device: torch.device) -> str:

@@ -108,7 +108,7 @@ def take_over(
             f"{run} has made all {steps[-1]} steps, so it would show {_listed(unused)} without "
             "having trained with that. Give it more epochs or steps, or name no run to resume."
         )
-    taken = dataclasses.replace(job, starts=record.starts)
+    taken = dataclasses.replace(job, starts=record.starts, nondeterministic=record.nondeterministic)
     if holds_last_weights(record, job):  # which say nothing of how the job starts
         initial = {identity.WEIGHTS: record.fingerprint[identity.WEIGHTS]}
         taken.fingerprint = job.fingerprint | initial

@@ -44,6 +44,7 @@ class Record:
         val: The fingerprint of the data behind the summary's "val/" entries.
         weights: The fingerprint of the weights that it ended or stopped with, and once finished
             their file's checksum.
+        nondeterministic: The operations and settings that keep the run from being exact.
     """
 
     name: str | None
@@ -63,6 +64,7 @@ class Record:
     best_step: int | None = None
     val: str | None = None
     weights: dict[str, str] | None = None
+    nondeterministic: list[str] = field(default_factory=list)
 
     @property
     def last_started(self) -> str:

@@ -71,6 +71,11 @@ class Run:
         return "interrupted" if status == "running" and abandoned else status
 
     @property
+    def exact(self) -> bool:
+        """False if training used anything nondeterministic, which `run.json` then names."""
+        return not Record.read(self.path).nondeterministic
+
+    @property
     def summary(self) -> dict[str, float]:
         """The last value of each metric: "train/loss", "val/loss", "val/accuracy" and so on."""
         record = Record.read(self.path)

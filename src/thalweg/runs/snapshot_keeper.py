@@ -67,6 +67,10 @@ class SnapshotKeeper:
         beyond = {s for s in self._steps if s > last_step}
         self.give_up("the recipe ends before", beyond, {e for e in self._epochs if e > last_epoch})
 
+    def wants(self, step: int) -> bool:
+        """Tell whether this step is to have a snapshot."""
+        return step in self._steps or step in self._named or self._plan.even.wants(step, now=step)
+
     def after_step(self, step: int) -> None:
         """Start writing the snapshot of this step, if it is to have one."""
         if step in self._steps or step in self._named:

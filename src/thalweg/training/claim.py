@@ -29,7 +29,7 @@ def claim(
 ) -> Iterator[Work | None]:
     """Yield the work under the run's lock, or None once a finished result is in the model.
 
-    It is for the first rank, within `job.rank_zero.lead`.
+    It is for rank 0, within `job.rank_zero.lead`.
 
     Args:
         chosen: The user named the run, so it may be another job's.

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from torch import nn
@@ -10,7 +11,8 @@ from torch import nn
 from thalweg.core import metrics, models, modes
 from thalweg.core.batches import PaddingBatch, to_device
 from thalweg.core.checks import known_name
-from thalweg.core.objective import Loss, Objective, Score, means_and_floats, pooled
+from thalweg.core.objective import Loss, Objective
+from thalweg.core.scores import HostCopy, Score, weighted_means
 from thalweg.data.eval_data import Data, EvalData
 from thalweg.engine.strategies.sharded_model import ShardedModel
 from thalweg.parallel.context import DistContext
@@ -80,7 +82,7 @@ class Evaluator:
                 objective.returned_metrics = None
                 if self._shards:
                     self._shards.release()
-        means = means_and_floats(pooled(scores, ranks.gather), ())[0]
+        means = weighted_means(chain(*ranks.gather(HostCopy(scores).scores())))
         computed = (
             metrics.computed(returned, self._metrics) if ranks.is_rank_zero and returned else {}
         )

@@ -1,7 +1,9 @@
-"""`fit`: check what is asked for, and have every rank carry it out."""
+"""`fit`: check what is asked for, find the job's run, and hand it to the trainer."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,26 +12,33 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from thalweg.core import models
-from thalweg.core.checks import check_bool, takes_one_argument
+from thalweg.core.checks import check_bool
+from thalweg.core.notices import logger, warn
 from thalweg.core.objective import Loss
 from thalweg.core.probes import Probe, checked_probes
 from thalweg.core.seeding import has_drawn_unseeded
 from thalweg.data.eval_data import Data
+from thalweg.data.indexed import IndexedSource
 from thalweg.engine.recipe import Recipe, require_recipe
 from thalweg.engine.strategies.selection import check_shardable
-from thalweg.parallel.context import ALONE, present
+from thalweg.parallel.context import ALONE, DistContext, apart, present
 from thalweg.parallel.devices import Devices
 from thalweg.parallel.launch import launch
 from thalweg.parallel.process_group import is_a_rank, local_size
-from thalweg.runs import lookup
-from thalweg.runs.record import factory_name
+from thalweg.runs import changes, lookup
+from thalweg.runs.directory import RunDirectory
+from thalweg.runs.record import Record, factory_name
 from thalweg.runs.run import Run, RunSource
 from thalweg.runs.snapshots import Snapshots
-from thalweg.runs.trackers.mirror import checked_trackers
+from thalweg.runs.trackers.mirror import catch_up, checked_trackers, mirroring
 from thalweg.training.checkpoint_schedule import CheckpointSchedule
+from thalweg.training.claim import Work, claim
 from thalweg.training.job import Job
-from thalweg.training.options import FitOptions, carry_out
-from thalweg.training.trainer import Hook
+from thalweg.training.observers import Observers
+from thalweg.training.options import FitOptions, Hook, check_labels, checked_hooks, chosen_run
+from thalweg.training.trainer import Trainer
+
+_FILE_SYSTEM_DELAY = 30.0  # seconds for a network file system to show what another machine made
 
 
 def fit(
@@ -45,6 +54,7 @@ def fit(
     resume: bool | RunSource = True,
     devices: Devices = None,
     shard: bool = False,
+    deterministic: bool = True,
     checkpoint_every: int | str = "auto",
     snapshots: int | Snapshots = 40,
     histograms: int = 20,
@@ -70,10 +80,12 @@ def fit(
         resume: True finds the job's own run. False makes a fresh one beside it. A run, its id or
             its folder continues that run with this job: after a harmless edit, or for longer.
         devices: A count, or a list such as `[0, 2]` or `["cuda:1"]`. For several, this process
-            becomes the first rank and starts the others; without accelerators they are CPU
+            becomes rank 0 and starts the others; without accelerators they are CPU
             processes. None picks one of CUDA, MPS and the CPU, or joins the ranks of torchrun.
             The ranks split each of the loaders' batches.
         shard: Divide the weights, gradients and optimizer state among the ranks, with FSDP2.
+        deterministic: Use only kernels that give the same bits each time. False trades that for
+            speed, and the run is marked as not `exact`.
         checkpoint_every: A number of steps, a duration such as "10min", or "auto": 50 times
             a write's duration apart, but between 2 seconds and 15 minutes.
         snapshots: How many snapshots of the weights to keep for landscapes; 0 for none.
@@ -95,30 +107,109 @@ def fit(
         [6, 0]
     """
     require_recipe(recipe)
-    _check_labels(name, config)
+    check_labels(name, config)
     folder = Path(root).expanduser().absolute()
     lookup.check_root(folder)
+    check_bool("deterministic", deterministic)
     if check_bool("shard", shard):
         check_shardable(recipe)
     options = FitOptions(
         root=folder,
         name=name,
         config=config or {},
-        resume=resume if isinstance(resume, bool) else _chosen_run(folder, resume),
+        resume=resume if isinstance(resume, bool) else chosen_run(folder, resume),
         schedule=CheckpointSchedule(checkpoint_every),
         snapshots=snapshots,
         histograms=histograms,
         probes=checked_probes(probes),
-        hooks=_checked_hooks(hooks),
+        hooks=checked_hooks(hooks),
         trackers=checked_trackers(trackers),
         progress=progress,
         factory=factory_name(model),
         is_instance=isinstance(model, nn.Module),
         is_unseeded=has_drawn_unseeded(),
     )
-    job = partial(Job, models.build(model, recipe.seed), loss, train, recipe, val, shard=shard)
-    followers = partial(carry_out, job, options.for_followers())
-    return launch(_for_all_ranks(devices), partial(carry_out, job, options), followers)
+    module = models.build(model, recipe.seed)
+    job = partial(Job, module, loss, train, recipe, val, shard=shard, deterministic=deterministic)
+    others = partial(_fit_on_rank, job, options.for_other_ranks())
+    return launch(_for_all_ranks(devices), partial(_fit_on_rank, job, options), others)
+
+
+def _fit_on_rank(
+    make_job: Callable[[DistContext], Job], options: FitOptions, ranks: DistContext
+) -> Run:
+    """Find the job's run, and then skip it, resume it or start it."""
+    job = make_job(ranks)
+    with job.running(), apart(), ExitStack() as held:
+        observers = Observers(job, options.snapshots, options.histograms, options.probes)
+        described = job.describe(options.name, options.config, options.factory)
+        _compare_ranks(job, described, options.is_copy)
+        claimed: list[Work | None] = []
+
+        def open_run() -> tuple[Path, bool]:
+            directory = RunDirectory(_folder_for(job, options, described))
+            chosen = isinstance(options.resume, Path)
+            claimed.append(held.enter_context(claim(job, directory, described, chosen=chosen)))
+            return directory.path, claimed[0] is None
+
+        path, is_finished = job.rank_zero.lead(open_run)
+        directory, work = RunDirectory(path), next(iter(claimed), None)
+        if is_finished:
+            if ranks.is_rank_zero:
+                observers.mention_missing(directory)
+                catch_up(path, options.trackers)
+            return Run(path, job.model)
+        _require_shared(path, ranks)
+        if work and work.is_new:
+            _announce(path, described, options)
+
+        trainer = Trainer(job, directory, work, options, observers)
+        with mirroring(path, options.trackers if ranks.is_rank_zero else ()):
+            trainer.train()
+    return Run(path, job.model, job.engine.steps - trainer.first_step)
+
+
+def _folder_for(job: Job, options: FitOptions, described: Record) -> Path:
+    if isinstance(options.resume, Path):
+        return options.resume
+    if not options.resume:
+        return lookup.make_fresh(options.root, described)
+    return lookup.locate(options.root, described, partial(job.rank_zero.together, job.first_loss))
+
+
+def _announce(path: Path, described: Record, options: FitOptions) -> None:
+    if options.resume is False:
+        logger.info(f"New run {path}, since a fresh one was asked for.")
+    else:
+        changes.announce(
+            path, described, instance=options.is_instance, unseeded=options.is_unseeded
+        )
+
+
+def _compare_ranks(job: Job, described: Record, is_copy: bool) -> None:
+    """Warn if the ranks are not doing the same job. Under torchrun, code may well read its rank."""
+    everyone, copies = zip(*job.ranks.gather((described.fingerprint, is_copy)), strict=True)
+    names = ["dataset"] if isinstance(job.source, IndexedSource) else []
+    advice = "Ranks split the same batches, so build it alike on all, with any random split seeded."
+    if any(copies):
+        names = ["model", "loss", "dataset", "collate_fn"]
+        advice = (
+            "The others import your packages afresh, and miss what this process has changed in "
+            "them. Pass such values as arguments, or start the script with torchrun."
+        )
+    if differing := [name for name in names if len({parts[name] for parts in everyone}) > 1]:
+        warn(f"The ranks differ in their {' and '.join(differing)}. {advice}")
+
+
+def _require_shared(path: Path, ranks: DistContext) -> None:
+    deadline = time.monotonic() + _FILE_SYSTEM_DELAY
+    while not path.is_dir() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    if blind := [str(rank) for rank, sees in enumerate(ranks.gather(path.is_dir())) if not sees]:
+        raise OSError(
+            f"Rank {', '.join(blind)} cannot see {path}, which rank 0 has made. Pass a root= on "
+            "a file system that all machines share, under the same path."
+        )
 
 
 def _for_all_ranks(devices: Devices) -> Devices:
@@ -131,31 +222,3 @@ def _for_all_ranks(devices: Devices) -> Devices:
             "script without torchrun."
         )
     return None
-
-
-def _chosen_run(root: Path, resume: object) -> Path:
-    if not isinstance(resume, Run | str | os.PathLike):
-        raise TypeError(
-            f"resume must be True, False, or a run, its id or its folder, got {resume!r}."
-        )
-    return lookup.named(root, resume.path if isinstance(resume, Run) else resume)
-
-
-def _check_labels(name: object, config: object) -> None:
-    if name is not None and not (isinstance(name, str) and name.strip()):
-        raise ValueError(f"name must be some text, or None for the model's class, got {name!r}.")
-    if config is not None and not isinstance(config, Mapping):
-        raise TypeError(
-            f"config must be a dict, got {type(config).__name__}. "
-            "For a namespace or a dataclass, pass vars(config)."
-        )
-
-
-def _checked_hooks(hooks: Iterable[Hook]) -> list[Hook]:
-    listed = list(hooks) if isinstance(hooks, Iterable) else None
-    if listed is None or not all(map(callable, listed)):
-        raise TypeError(f"hooks must be a list of callables, as in hooks=[print], got {hooks!r}.")
-    for hook in listed:
-        if not takes_one_argument(hook):
-            raise TypeError(f"A hook takes one argument, the StepResult, unlike {hook!r}.")
-    return listed

@@ -25,7 +25,8 @@ from thalweg.core.torch_compat import BatchNorm
 from thalweg.data.batch_source import Watch
 from thalweg.data.eval_data import Data, EvalData
 from thalweg.data.selection import batch_source_for
-from thalweg.engine.engine import Engine, try_loss
+from thalweg.engine.determinism import Determinism
+from thalweg.engine.queued import QueuedEngine
 from thalweg.engine.recipe import Recipe, identity_of
 from thalweg.engine.strategies.sharded_model import ShardedModel
 from thalweg.parallel import devices
@@ -52,10 +53,10 @@ class Job:
 
     Attributes:
         model: The user's own. If it is sharded, it is current only after `collect`.
-        leader: For what the first rank does on behalf of all.
+        rank_zero: For what rank 0 does on behalf of all.
     """
 
-    engine: Engine
+    engine: QueuedEngine
     planned_steps: int | None
 
     def __init__(
@@ -68,10 +69,12 @@ class Job:
         ranks: DistContext,
         *,
         shard: bool,
+        deterministic: bool,
     ) -> None:
         self.model, self.recipe, self.ranks = model, recipe, ranks
         self.rank_zero = RankZero(ranks, self)
         self.device = devices.choose_device(ranks.device, model)
+        self.determinism = Determinism(self.device, enabled=deterministic)
         self.shards: ShardedModel | None = None
         self._will_shard = shard and ranks.size > 1
         if shard and not self._will_shard:
@@ -94,18 +97,20 @@ class Job:
         self.rng = RNGState(self.device, generators_in((model, self._objective.loss)))
         self.best_tracker = BestTracker(recipe)
         self.val_key: str | None = None
-        steers = recipe.early_stopping or recipe.keep_best
+        follows_val = recipe.early_stopping or recipe.keep_best
         loss_with_code = LOSSES.with_code(self._objective.loss)
-        self._identity = identity.Objects(model, loss_with_code, train, val if steers else None)
+        self._identity = identity.Objects(
+            model, loss_with_code, train, val if follows_val else None
+        )
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Set the modes and build the engine. Afterwards nobody can tell a skip from a run."""
+        """Set the modes and build the engine. Afterwards, put back all but the model's weights."""
         with ExitStack() as stack:
             stack.enter_context(self.rng.preserved())
             stack.enter_context(self.source.rng.preserved())
             stack.enter_context(modes.training(self.model))
-            stack.enter_context(devices.deterministic(self.device))
+            stack.enter_context(self.determinism.applied())
             stack.callback(self._identity.remember_wear)
             stack.callback(self.source.rewind)
             stack.callback(self.source.close)
@@ -166,13 +171,7 @@ class Job:
 
     def first_loss(self) -> float:
         """Return the loss of the first batch, leaving no trace in the model."""
-        batch = self.source.first()
-        self.seed_step(0)
-        return try_loss(self.engine, batch)
-
-    def seed_step(self, step: int) -> None:
-        """Start the random streams of a step, counted from 0."""
-        self.rng.seed(self.recipe.seed, "step", step, *self.ranks.salt)
+        return self.engine.trial(self.source.first())
 
     def validate(self, watch: Watch = iter) -> dict[str, float]:
         """Return the "val/" metrics; none if there is no `val`."""
@@ -204,7 +203,9 @@ class Job:
         if self._will_shard:
             self.shards = ShardedModel(self.model, self.ranks, self.device)
         model = self.shards or self.model
-        self.engine = Engine(model, self._objective.loss, recipe, distributed=self.ranks)
+        self.engine = QueuedEngine(
+            model, self._objective.loss, recipe, self.ranks, self.rng, self.determinism
+        )
         self._evaluator = Evaluator(model, self._objective, self.ranks)
 
     def _evaluate(self, batches: Iterable[Any]) -> dict[str, float]:

@@ -25,17 +25,19 @@ Arguments = ParamSpec("Arguments")
 Method = Callable[Concatenate["Observers", Arguments], None]
 
 
-def _on_the_first_rank(method: Method[Arguments]) -> Method[Arguments]:
-    """The others have a part in it only if they hold shards of the model."""
+def _on_rank_zero(method: Method[Arguments]) -> Method[Arguments]:
+    """The other ranks take part only if they hold shards of the model."""
 
     @wraps(method)
-    def led(self: "Observers", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+    def on_rank_zero(
+        self: "Observers", /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> None:
         if self._job.shards:
             self._job.rank_zero.lead(lambda: method(self, *args, **kwargs))
         elif self._job.ranks.is_rank_zero:
             method(self, *args, **kwargs)
 
-    return led
+    return on_rank_zero
 
 
 class Observers:
@@ -77,7 +79,7 @@ class Observers:
                 f"It has no {' and no '.join(missing)}. For those, train again with resume=False."
             )
 
-    @_on_the_first_rank
+    @_on_rank_zero
     def start(
         self, directory: RunDirectory, writer: BackgroundWriter, log: Log | None, epoch: int
     ) -> None:
@@ -99,13 +101,19 @@ class Observers:
         if step == 0 or step in self._plan.steps:
             self._snapshots.after_step(step)
 
-    @_on_the_first_rank
-    def before_step(self) -> None:
-        """Call right before the engine's step."""
-        if self._layers.wants(self._job.engine.steps + 1):
+    def wants(self, step: int) -> bool:
+        """Tell whether the model must be seen between this step and the next. For rank 0."""
+        measures = self._layers.wants(step) or self._layers.wants(step + 1)
+        probes = any(_is_due(probe, step) for probe in self._probes)
+        return measures or probes or self._snapshots.wants(step)
+
+    @_on_rank_zero
+    def before_step(self, step: int) -> None:
+        """Call right before the engine starts this step."""
+        if self._layers.wants(step):
             self._layers.before_step(models.parameters_of(self._model()))
 
-    @_on_the_first_rank
+    @_on_rank_zero
     def after_step(self, result: StepResult) -> None:
         """Call after the step's row is logged and before its checkpoint, with `.grad` intact."""
         step = result.step
@@ -117,15 +125,15 @@ class Observers:
         if self._probes:
             self._probe(step, due=True)
 
-    @_on_the_first_rank
+    @_on_rank_zero
     def after_epoch(self, epoch: int) -> None:
         """Call when the batches of `epoch`, counted from 1, or the recipe's steps have run out."""
         if (step := self._job.engine.steps) != self._job.recipe.steps:
             self._snapshots.after_epoch(epoch, step)
 
-    @_on_the_first_rank
+    @_on_rank_zero
     def finish(self) -> None:
-        """Call after the last checkpoint, so that a run that goes on from it has no stray row."""
+        """Call after the last checkpoint, so that a run that goes on from it has no extra row."""
         self._snapshots.finish(self._job.engine.steps)
         self._probe(self._job.engine.steps, due=False)
 
@@ -143,7 +151,7 @@ class Observers:
         """Run the probes that are due at this step, or else all the others."""
         row: dict[str, float] = {}
         for index, probe in enumerate(self._probes):
-            if (step == 1 or step % probe.every == 0) == due:
+            if _is_due(probe, step) == due:
                 row |= self._measure(index, step)
         if row:
             self._log({"step": step} | row)
@@ -166,3 +174,7 @@ class Observers:
                     f"probes[{owner}] and probes[{index}] both return {name!r}. Rename one."
                 )
         return values
+
+
+def _is_due(probe: Probe, step: int) -> bool:
+    return step == 1 or step % probe.every == 0

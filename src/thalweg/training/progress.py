@@ -9,8 +9,7 @@ from typing import Self
 
 from thalweg.core.notices import logger, printable
 from thalweg.core.units import format_seconds
-from thalweg.engine.nonfinite import Overflow
-from thalweg.engine.result import StepResult
+from thalweg.engine.result import Overflow, StepResult
 
 _BAR_SECONDS, _LINE_SECONDS = 0.1, 30.0
 _FIRST_EPOCHS = 20  # each get a line; later ones, which may be a step long, at most one a second
@@ -43,13 +42,14 @@ class Progress:
         if self._skips > _FIRST_SKIPS:
             logger.info(f"Skipped {self._skips} non-finite steps; the run's history lists them.")
 
-    def step(self, epoch: int, result: StepResult, *, rescaled: bool) -> None:
+    def step(self, epoch: int, result: StepResult, next_scale: float) -> None:
         """Take note of a step. A bad one is reported even if progress is not shown.
 
         Args:
-            rescaled: The loss scale fell, as it does now and then while it looks for its limit.
+            next_scale: The loss scale now. It falls now and then while it looks for its limit.
         """
         self._step, self._lr = result.step, result.lr
+        rescaled = next_scale < result.loss_scale
         if result.rolled_back_to is not None:
             logger.info(
                 f"The loss spiked to {result.loss:.4g} at step {result.step}. Going on from the "

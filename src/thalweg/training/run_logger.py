@@ -1,7 +1,8 @@
-"""A run's status, history and result, which the first rank alone writes."""
+"""A run's status, history and result, which rank 0 alone writes."""
 
 import time
 import traceback
+from collections.abc import Mapping
 from typing import Any
 
 from thalweg.core import files
@@ -37,11 +38,12 @@ class RunLogger:
         record.starts.append(start)
         record.status, record.error, record.weights = "running", None, None
         record.write(directory.path)
+        self._note_nondeterminism()
 
         directory.retire_report()
         files.remove_partial(directory.path)
         directory.checkpoints.cut_back(step)
-        self.metrics = MetricsWriter(directory.metrics, at.metrics_size)
+        self._metrics = MetricsWriter(directory.metrics, at.metrics_size)
 
     def log_step(self, result: StepResult) -> None:
         """Append the step's row. The position must still be at its first batch."""
@@ -64,12 +66,17 @@ class RunLogger:
             row["bad_rank"] = result.bad_rank
         if result.rolled_back_to is not None:
             row["rolled_back_to"] = result.rolled_back_to
-        self.metrics.append(row)
+        self.append(row)
+        self._note_nondeterminism()
 
-    def note_progress(self) -> None:
-        """Put the time and the history's length into the position, for a checkpoint."""
+    def append(self, row: Mapping[str, Any]) -> None:
+        """Add a row to the history, and put its new length and the time into the position."""
+        self._metrics.append(row)
         self._at.seconds = time.monotonic() - self._origin
-        self._at.metrics_size = self.metrics.size
+        self._at.metrics_size = self._metrics.size
+
+    def close(self) -> None:
+        self._metrics.close()
 
     def finish(self) -> None:
         """Store the result, which is in the job's model."""
@@ -94,6 +101,16 @@ class RunLogger:
         record.error = traceback.format_exception_only(cause)[0].strip() if failed else None
         record.weights = {"fingerprint": identity.weights_digest(self._job.model)}
         record.write(self._directory.path)
+
+    def _note_nondeterminism(self) -> None:
+        record = self._record
+        if new := [c for c in self._job.determinism.causes if c not in record.nondeterministic]:
+            record.nondeterministic += new
+            record.write(self._directory.path)
+            logger.warning(
+                "This run is not exact: resumed or repeated, it may end with other bits. "
+                f"Not deterministic: {', '.join(new)}."
+            )
 
 
 def _resuming(run: str, before: dict[str, Any], now: dict[str, Any]) -> str:

@@ -122,6 +122,13 @@ class DynamicScaler(StaticScaler):
         self._scale, self._streak = state["scale"], state["streak"]
 
 
+def steps_at_this_scale(scaler: Scaler) -> float:
+    """Return how many finite steps are certain to leave the scale as it is."""
+    if type(scaler) is DynamicScaler:
+        return scaler._window - scaler._streak - 1
+    return math.inf if type(scaler) in (Scaler, StaticScaler) else 0
+
+
 def checked_scale(scale: object, floor: float) -> float:
     """Return `scale` as a float32 that is finite and at least `floor`."""
     rounded = float32(check_positive("scale", scale))

@@ -11,14 +11,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from thalweg.core import torch_compat
+from thalweg.core import models, torch_compat
 from thalweg.core.batches import PaddingBatch
 from thalweg.core.norms import all_finite, densify, gradients_of
-from thalweg.core.objective import Score
+from thalweg.core.scores import Score
 from thalweg.engine.boost.adasum import Nodes
-from thalweg.engine.forward_snapshot import ForwardSnapshot
-from thalweg.engine.strategies.distributed import Distributed, Scoring, score_through
-from thalweg.engine.strategies.single import Parts, nodes_behind
+from thalweg.engine.state import ForwardSnapshot
+from thalweg.engine.strategies.base import Components
+from thalweg.engine.strategies.distributed import Distributed, LossModule, score_through
 
 
 class DDP(Distributed):
@@ -26,43 +26,42 @@ class DDP(Distributed):
 
     _is_unchecked = True
 
-    def __init__(self, model: nn.Module, parts: Parts, nodes: Nodes | None) -> None:
-        super().__init__(model, parts)
+    def __init__(self, model: nn.Module, components: Components, nodes: Nodes | None) -> None:
+        super().__init__(model, components)
         self._nodes = nodes
-        self.team = nodes.own if nodes else self.team
+        self.group = nodes.own if nodes else self.group
         self._wrapper = self._wrap()
 
-    def score(self, batch: Any) -> Score:
-        score = super().score(batch)
+    def forward(self, batch: Any) -> Score:
+        score = super().forward(batch)
         if score.weight > 0 or score.loss.requires_grad or self.batch_norm:
             return score
         # DDP waits for a backward pass, so it needs something to go through.
         anchor = next(p for p in self.model.parameters() if p.requires_grad)
         return Score(score.values | {"loss": anchor.sum().real}, 0.0)
 
-    def check(self, score: Score) -> Tensor:
+    def scaled_loss(self, score: Score) -> Tensor:
         if self._is_unchecked:
             self._is_unchecked = False
-            if any(n.name() == "CheckpointFunctionBackward" for n in nodes_behind(score.loss)):
+            nodes = models.autograd_nodes([score.loss])
+            if any(node.name() == "CheckpointFunctionBackward" for node in nodes):
                 raise ValueError(
                     "The model uses checkpoint(..., use_reentrant=True), which hides its layers "
                     "from DDP. Pass use_reentrant=False."
                 )
-        return super().check(score)
+        return super().scaled_loss(score)
 
-    def settle(self, batch: Any) -> None:
-        """DDP remembers which parameters a replay reached, until it next communicates."""
-        with ForwardSnapshot(self._buffer_owners, self._device).revisited(), self.computing():
-            self.backward(self._watched(PaddingBatch(batch)))
-        self.clear()
+    def discard(self, batch: Any) -> None:
+        self.zero_grad()
+        self._reset()  # DDP remembers which parameters a pass reached, until it next communicates
 
     def _wrap(self) -> DistributedDataParallel:
-        scoring = Scoring(self.model)
+        module = LossModule(self.model)
         # Never used. Without one, DDP would advise against looking for unused parameters.
-        scoring.idle = nn.Parameter(torch.zeros(1, device=self._device))
+        module.idle = nn.Parameter(torch.zeros(1, device=self._device))
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             return DistributedDataParallel(
-                scoring,
+                module,
                 process_group=self._nodes.group if self._nodes else None,
                 broadcast_buffers=False,  # done after each step, so that a checkpoint holds for all
                 init_sync=False,
@@ -71,18 +70,18 @@ class DDP(Distributed):
                 find_unused_parameters=True,
             )
 
-    def _averaging(self, *, last: bool) -> AbstractContextManager[object]:
+    def _gradient_sync(self, *, last: bool) -> AbstractContextManager[object]:
         return nullcontext() if last else self._wrapper.no_sync()
 
-    def _watched(self, batch: Any) -> Score:
-        return score_through(self._wrapper, partial(self.score, batch))
+    def _synced_forward(self, batch: Any) -> Score:
+        return score_through(self._wrapper, partial(self.forward, batch))
 
-    def _abandon(self) -> None:
+    def _reset(self) -> None:
         # Otherwise DDP would send the next pass's gradients, even under `no_sync`.
         if not torch_compat.reset_reducer(self._wrapper):
             self._wrapper = self._wrap()
 
-    def _averaged(self, weight: float) -> None:
+    def _after_sync(self, weight: float) -> None:
         if self._nodes is None:
             return
         # All nodes skip an overflow together, and their scalers must see it in the same layers.
@@ -93,31 +92,38 @@ class DDP(Distributed):
                     parameter.grad = torch.zeros_like(parameter)
                 dist.all_reduce(parameter.grad)
         elif weight == 0:
-            self.clear()
+            self.zero_grad()
 
 
 class UserDDP(DDP):
     """Goes through the DDP that the user has put around the model, with its settings and hooks."""
 
-    _is_unchecked, _is_averaging = False, False
+    _is_unchecked, _is_syncing = False, False
     _is_new = True
 
-    def score(self, batch: Any) -> Score:
-        with nullcontext() if self._is_averaging else self._wrapper.no_sync():
-            return Distributed.score(self, batch)  # no anchor could reach the user's wrapper
+    def forward(self, batch: Any) -> Score:
+        with nullcontext() if self._is_syncing else self._wrapper.no_sync():
+            return Distributed.forward(self, batch)  # no anchor could reach the user's wrapper
 
-    def gradients(self, batches: Sequence[Any]) -> tuple[list[Score], list[Tensor]]:
+    def forward_backward(self, batches: Sequence[Any], *, wait: bool = True) -> list[Score]:
         if self._is_new:  # DDP reorders its buckets after its first pass, so get that over with
-            self._is_new = False
-            self.settle(batches[0])
-        return super().gradients(batches)
+            self.discard(batches[0])
+        return super().forward_backward(batches)
+
+    def discard(self, batch: Any) -> None:
+        # With a pass of weight 0, since a reset would have DDP reorder its buckets again.
+        self._is_new = False
+        self.zero_grad()
+        with ForwardSnapshot(self._state).revisited(), self.computing():
+            self.backward(self._synced_forward(PaddingBatch(batch)))
+        self.zero_grad()
 
     def _wrap(self) -> DistributedDataParallel:
         return next(m for m in self.model.modules() if isinstance(m, DistributedDataParallel))
 
-    def _watched(self, batch: Any) -> Score:
-        self._is_averaging = True
+    def _synced_forward(self, batch: Any) -> Score:
+        self._is_syncing = True
         try:
-            return self.score(batch)
+            return self.forward(batch)
         finally:
-            self._is_averaging = False
+            self._is_syncing = False

@@ -1,4 +1,4 @@
-"""The passes of a model that is divided among the ranks."""
+"""The strategy for a model that FSDP2 divides among the ranks."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,17 +10,18 @@ import torch
 from torch import Tensor
 
 from thalweg.core.norms import wide_norm
-from thalweg.core.objective import Score
+from thalweg.core.scores import Score
+from thalweg.engine.strategies.base import Components
 from thalweg.engine.strategies.distributed import Distributed
 from thalweg.engine.strategies.sharded_model import ShardedModel
-from thalweg.engine.strategies.single import Parts, parameters_behind
+from thalweg.engine.strategies.single import parameters_behind
 
 
 class FSDP(Distributed):
     """Each batch's gradient is averaged at once: keeping it whole would undo the saving."""
 
-    def __init__(self, shards: ShardedModel, parts: Parts) -> None:
-        super().__init__(shards.computing, parts)
+    def __init__(self, shards: ShardedModel, components: Components) -> None:
+        super().__init__(shards.computing, components)
         self._shards = shards
 
     @contextmanager
@@ -29,10 +30,10 @@ class FSDP(Distributed):
             yield
         self._shards.release()
 
-    def score(self, batch: Any) -> Score:
-        return self._shards.score(partial(super().score, batch))
+    def forward(self, batch: Any) -> Score:
+        return self._shards.score(partial(super().forward, batch))
 
-    def backward(self, score: Score, share: float = 1.0) -> None:
+    def backward(self, score: Score, share: float | Tensor = 1.0) -> None:
         used = self._shards.places_of(parameters_behind(score.loss) if score.weight else ())
         super().backward(score, share)
         self._shards.take_gradients(set().union(*self.ranks.gather(used)))

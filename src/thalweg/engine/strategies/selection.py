@@ -1,20 +1,21 @@
-"""Choosing the passes that suit a recipe and its ranks."""
+"""Choosing the strategy that suits a recipe and its ranks."""
 
 from torch import nn, optim
 
 from thalweg.core import models
 from thalweg.core.checks import check_bool
 from thalweg.core.settings import fields_of
-from thalweg.engine import build
 from thalweg.engine.amp.precision import Precision, checked_precision
 from thalweg.engine.boost.adasum import Nodes
 from thalweg.engine.clipping import Clip
-from thalweg.engine.recipe import Recipe
+from thalweg.engine.recipe import Recipe, boost_of
+from thalweg.engine.strategies.base import Components, Strategy
 from thalweg.engine.strategies.ddp import DDP, UserDDP
 from thalweg.engine.strategies.distributed import Distributed
 from thalweg.engine.strategies.fsdp import FSDP
+from thalweg.engine.strategies.per_example import PerExample
 from thalweg.engine.strategies.sharded_model import ShardedModel
-from thalweg.engine.strategies.single import Parts, PerExample, SingleDevice
+from thalweg.engine.strategies.single import SingleDevice
 from thalweg.engine.strategies.sync_batch_norm import SyncBatchNorm
 from thalweg.optim.noisy import DPSGD
 from thalweg.parallel.context import ALONE, DistContext, present
@@ -44,36 +45,36 @@ def ranks_for(model: nn.Module, distributed: bool | DistContext) -> DistContext:
 
 
 def strategy_for(
-    model: nn.Module | ShardedModel, recipe: Recipe, parts: Parts, nodes: Nodes | None
-) -> SingleDevice:
-    """Build the passes, and give every rank the first one's weights."""
-    optimizer, ranks = parts.optimizer, parts.ranks
-    joint: Distributed
+    model: nn.Module | ShardedModel, recipe: Recipe, components: Components, nodes: Nodes | None
+) -> Strategy:
+    """Build the strategy, and give every rank the weights of rank 0."""
+    optimizer, ranks = components.optimizers.members[0], components.ranks
+    strategy: Distributed
     if ranks.size > 1:
         _check_alike(model.whole if isinstance(model, ShardedModel) else model, recipe, ranks)
     if isinstance(model, ShardedModel):
-        joint = FSDP(model, parts)
+        strategy = FSDP(model, components)
     else:
         ranks.copy_from_rank_zero([*model.parameters(), *model.buffers()])
         if isinstance(optimizer, DPSGD):
-            return PerExample(model, parts)
+            return PerExample(model, components, optimizer)
         if ranks.size == 1:
-            return SingleDevice(model, parts)
+            return SingleDevice(model, components)
         is_wrapped = models.is_data_parallel(model)
         if is_wrapped and (nodes or not _is_ddp(model)):
             raise ValueError(
                 f"{'Adasum' if nodes else 'Training on several ranks'} cannot use the wrapper that "
                 "the model comes in. Pass the plain model, which Thalweg wraps itself."
             )
-        joint = (UserDDP if is_wrapped else DDP)(model, parts, nodes)
+        strategy = (UserDDP if is_wrapped else DDP)(model, components, nodes)
     if recipe.sync_batch_norm:
-        joint.batch_norm = SyncBatchNorm(joint.model, nodes.group if nodes else None)
-    return joint
+        strategy.batch_norm = SyncBatchNorm(strategy.model, nodes.group if nodes else None)
+    return strategy
 
 
 def check_shardable(recipe: Recipe) -> None:
     """Refuse the settings that need a whole tensor, or the model's own layers, in one place."""
-    entrywise, boost = (*_ENTRYWISE_NAMES, *_ENTRYWISE_CLASSES), build.boost_of(recipe)
+    entrywise, boost = (*_ENTRYWISE_NAMES, *_ENTRYWISE_CLASSES), boost_of(recipe)
     asked = {
         f"optimizer={recipe.optimizer!r}": recipe.optimizer not in entrywise,
         "clipping by tensor_norm": isinstance(recipe.clip, Clip) and recipe.clip.by != "value",

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,14 +13,14 @@ from thalweg.core import models, torch_compat
 from thalweg.core.batches import map_leaves
 from thalweg.core.fingerprint import generators_in
 from thalweg.core.metrics import metrics_in
-from thalweg.core.objective import Score
+from thalweg.core.scores import Score
 from thalweg.core.torch_compat import may_be_view
-from thalweg.engine.strategies.distributed import Scoring, score_through
+from thalweg.engine.strategies.distributed import LossModule, score_through
 from thalweg.parallel.context import DistContext
 
 
 class ShardedModel:
-    """Three views of one model, so that nothing but the passes has to know of FSDP.
+    """Three views of one model, so that nothing but the strategy has to know of FSDP.
 
     Attributes:
         whole: The user's own, which stays where it is, and is current only after `collect`.
@@ -36,7 +36,7 @@ class ShardedModel:
         self.whole, self._ranks = whole, ranks
         ranks.copy_from_rank_zero([*whole.parameters(), *whole.buffers()])
         self.computing = _copy(whole, lambda p: p.detach())
-        self._root = Scoring(self.computing)
+        self._root = LossModule(self.computing)
         mesh = init_device_mesh(device.type, (ranks.size,))
         self._units: list[Any] = [*_blocks(self.computing), self._root]
         self._places: dict[Tensor, int] = {}  # of each gathered parameter, among the model's
@@ -45,7 +45,7 @@ class ShardedModel:
         for number, unit in enumerate(self._units):
             unit.register_forward_hook(_without_views)
             fully_shard(unit, mesh=mesh)
-            unit.register_forward_pre_hook(partial(self._check_turn, number), prepend=True)
+            unit.register_forward_pre_hook(partial(self._check_order, number), prepend=True)
             unit.register_forward_pre_hook(partial(self._note_gathered, places[number]))
         if not hasattr(self._root, "set_reduce_scatter_unused_params"):
             raise ValueError(
@@ -61,14 +61,11 @@ class ShardedModel:
         self._pairs: list[tuple[Any, Any]] = list(
             zip(self.local.parameters(), sharded.values(), strict=True)
         )
-        self._names = {
-            models.plain_name(n) for n, _ in whole.named_parameters(remove_duplicate=False)
-        }
 
     def score(self, compute: Callable[[], Score]) -> Score:
         """Run a forward pass of `computing`."""
         score = score_through(self._root, compute)
-        self._check_turn(None)
+        self._check_order(None)
         return score
 
     def places_of(self, gathered: Iterable[Tensor]) -> set[int]:
@@ -114,22 +111,16 @@ class ShardedModel:
 
     def distribute(self) -> None:
         """Take over the weights that have been loaded into `whole`."""
-        models.load_weights(self.local, self.cut({"model": models.weights_of(self.whole)})["model"])
+        for whole, (local, _) in zip(self.whole.parameters(), self._pairs, strict=True):
+            local.data.copy_(self.own_rows(whole.detach()))
+        models.load_buffers(self.local, models.buffers_of(self.whole))
 
-    def marked(self, state: Mapping[str, Any], mark: str) -> dict[str, Any]:
-        """Return an engine's state, with a mark on each tensor of which it has only some rows."""
-        return self._map(lambda rows: {mark: rows}, state)
+    def own_rows(self, rows: Any) -> Any:
+        """Return this rank's rows of a whole tensor."""
+        each = -(-len(rows) // self._ranks.size)  # as `torch.chunk` divides them
+        return rows[self._ranks.rank * each : (self._ranks.rank + 1) * each]
 
-    def cut(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """Return this rank's rows of an engine's state, whichever ranks it comes from."""
-
-        def own(rows: Any) -> Any:
-            each = -(-len(rows) // self._ranks.size)  # as `torch.chunk` divides them
-            return rows[self._ranks.rank * each : (self._ranks.rank + 1) * each]
-
-        return self._map(own, state)
-
-    def _check_turn(self, unit: int | None, *call: Any) -> None:
+    def _check_order(self, unit: int | None, *call: Any) -> None:
         """Blocks of one size would otherwise be gathered from each other's rows, without a word."""
         if len(set(self._ranks.gather(unit))) > 1:
             raise RuntimeError(
@@ -140,22 +131,6 @@ class ShardedModel:
 
     def _note_gathered(self, places: list[int], unit: nn.Module, inputs: Any) -> None:
         self._places.update(zip(unit.parameters(), places, strict=True))
-
-    def _map(self, function: Callable[[Any], Any], state: Mapping[str, Any]) -> dict[str, Any]:
-        def of_moment(value: Any) -> Any:
-            is_count = isinstance(value, int | float | None) or getattr(value, "ndim", 1) == 0
-            return value if is_count else function(value)
-
-        mapped = dict(state)
-        if weights := state.get("model"):
-            mapped["model"] = {
-                n: function(v) if n in self._names else v for n, v in weights.items()
-            }
-        if moments := state.get("optimizer"):
-            mapped["optimizer"] = map_leaves(of_moment, moments)
-        if guard := state.get("spike_guard"):
-            mapped["spike_guard"] = guard | {"good": self._map(function, guard["good"])}
-        return mapped
 
 
 def _check(model: nn.Module) -> None:

@@ -1,0 +1,123 @@
+"""A batch's loss and metrics, and how they reach the host."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+HostScore = tuple[dict[str, float], float]  # a score's values and weight, as plain numbers
+
+
+@dataclass
+class Score:
+    """A batch's mean loss and metrics, as 0-d tensors, and how many items they are means over.
+
+    Attributes:
+        count: That number. As a tensor, it stays on its device until `weight` is read.
+    """
+
+    values: dict[str, Tensor]
+    count: float | Tensor
+
+    @property
+    def loss(self) -> Tensor:
+        return self.values["loss"]
+
+    @property
+    def weight(self) -> float:
+        self.count = _checked_weight(float(self.count))
+        return self.count
+
+    def detach(self) -> "Score":
+        return Score({name: value.detach() for name, value in self.values.items()}, self.count)
+
+
+class HostCopy:
+    """Scores and `extra` scalars on their way to the host, in one transfer from each device.
+
+    Making it does not wait for a GPU. Reading it waits for the transfer alone, and not for work
+    that was queued later.
+    """
+
+    def __init__(self, scores: Sequence[Score], extra: Sequence[Tensor] = ()) -> None:
+        self._scores, self._extras = scores, len(extra)
+        counts = [score.count for score in scores if isinstance(score.count, Tensor)]
+        scalars = [*extra, *counts, *(value for score in scores for value in score.values.values())]
+        self._devices = [scalar.device for scalar in scalars]
+        self._transfers = {
+            device: _start_transfer([s for s in scalars if s.device == device], device)
+            for device in set(self._devices)
+        }
+
+    def extra(self) -> list[float]:
+        return self._floats[: self._extras]
+
+    def scores(self) -> list[HostScore]:
+        floats = iter(self._floats[self._extras :])
+        counts = [next(floats) if isinstance(s.count, Tensor) else s.count for s in self._scores]
+        return [
+            ({name: next(floats) for name in score.values}, _checked_weight(count))
+            for score, count in zip(self._scores, counts, strict=True)
+        ]
+
+    @cached_property
+    def _floats(self) -> list[float]:
+        arrived = {device: iter(finish()) for device, finish in self._transfers.items()}
+        return [next(arrived[device]) for device in self._devices]
+
+
+def weighted_means(scores: Iterable[HostScore]) -> dict[str, float]:
+    """Average each value over the scores that have it. With no weight at all, the loss is NaN."""
+    sums: dict[str, float] = {}
+    weights: dict[str, float] = {}
+    for values, weight in scores:
+        for name, value in values.items() if weight else ():
+            sums[name] = sums.get(name, 0.0) + weight * value
+            weights[name] = weights.get(name, 0.0) + weight
+    return {"loss": math.nan} | {name: sums[name] / weights[name] for name in sums}
+
+
+def mean_loss(scores: Sequence[Score]) -> float:
+    """Return the scores' weighted mean loss."""
+    return weighted_means(HostCopy(scores).scores())["loss"]
+
+
+def gathered(
+    scores: Sequence[Score], gather: Callable[[list[HostScore]], list[list[HostScore]]]
+) -> list[Score]:
+    """Return the scores of all ranks, given a function that gathers a value from each."""
+    return from_ranks(gather(HostCopy(scores).scores()))
+
+
+def from_ranks(everyone: Iterable[list[HostScore]]) -> list[Score]:
+    """Return the ranks' scores as one list, in tensors again."""
+    return [
+        Score({n: torch.tensor(v, dtype=torch.float64) for n, v in values.items()}, weight)
+        for theirs in everyone
+        for values, weight in theirs
+    ]
+
+
+def _start_transfer(scalars: list[Tensor], device: torch.device) -> Callable[[], list[float]]:
+    # In one wide dtype, or a count of tokens would be rounded to that of a half-precision loss.
+    wide = torch.float32 if device.type == "mps" else torch.float64
+    stacked = torch.stack([scalar.to(wide) for scalar in scalars])
+    if device.type != "cuda":
+        return stacked.tolist
+    pinned = stacked.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(device).record_event()
+
+    def finish() -> list[float]:
+        copied.synchronize()
+        return pinned.tolist()
+
+    return finish
+
+
+def _checked_weight(weight: float) -> float:
+    if not 0 <= weight < math.inf:
+        raise ValueError(f"The loss's 'weight' counts items, so it must be >= 0, got {weight}.")
+    return float(weight)

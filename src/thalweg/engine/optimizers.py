@@ -1,0 +1,120 @@
+"""The optimizers of a step, as one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from thalweg.core import models, torch_compat
+from thalweg.core.batches import clone, map_leaves, tensors
+from thalweg.core.norms import all_finite
+from thalweg.engine.state import RowFunction, StateRegistry
+from thalweg.optim.fused import densify_gradients
+
+# With fused=True, these leave everything as it is while their attribute `found_inf` is 1.
+_SKIPPING = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad)
+
+
+class Optimizers:
+    """Optimizers that each have parameters of their own, and are stepped together.
+
+    Their `state_dict` holds the moments alone, numbered through all optimizers. The settings are
+    left to the recipe.
+    """
+
+    def __init__(self, members: Sequence[optim.Optimizer]) -> None:
+        self.members = list(members)
+        self.parameters = [p for member in members for p in models.optimized_by(member)]
+        devices = {parameter.device for parameter in self.parameters}
+        self._on_one_device = len(devices) == 1 and devices.pop().type in ("cpu", "cuda")
+
+    @property
+    def can_skip_on_device(self) -> bool:
+        """Whether `step(unless=...)` works: only fused kernels take the flag."""
+        return self._on_one_device and all(map(_can_skip, self.members))
+
+    def set_lr(self, lr: float | Tensor) -> None:
+        for member in self.members:
+            for group in member.param_groups:
+                group["lr"] = lr
+
+    def step(self, *, unless: Tensor | None = None) -> None:
+        """Update the parameters, unless the float32 scalar `unless` is 1 when the kernels run."""
+        for member in self.members:
+            if unless is not None:
+                vars(member)["found_inf"] = unless
+            try:
+                member.step()
+            finally:
+                vars(member).pop("found_inf", None)
+
+    def backup_for_skip(self) -> Callable[[], None]:
+        """Return a function that removes the traces of steps that the device has skipped.
+
+        Those are the rate, and the moments that a parameter gets at its first step.
+        """
+        rates = [(group, group["lr"]) for member in self.members for group in member.param_groups]
+        sizes = [(member.state, len(member.state)) for member in self.members]
+
+        def restore() -> None:
+            for group, lr in rates:
+                group["lr"] = lr
+            for state, size in sizes:
+                while len(state) > size:
+                    state.popitem()
+
+        return restore
+
+    def are_finite(self) -> bool:
+        """Tell whether all parameters and moments are."""
+        moments = tensors([list(member.state.values()) for member in self.members])
+        return all_finite([*self.parameters, *moments])
+
+    def state_dict(self) -> dict[int, Any]:
+        moments: dict[int, Any] = {}
+        offset = 0
+        for member in self.members:
+            moments |= {offset + i: own for i, own in member.state_dict()["state"].items()}
+            offset += len(models.optimized_by(member))
+        return moments
+
+    def load_state_dict(self, state: Mapping[int, Any]) -> None:
+        offset = 0
+        for member in self.members:
+            parameters = models.optimized_by(member)
+            moments = {
+                i: {name: _copy_for(parameter, value) for name, value in state[offset + i].items()}
+                for i, parameter in enumerate(parameters)
+                if offset + i in state
+            }
+            member.load_state_dict(member.state_dict() | {"state": moments})
+            offset += len(parameters)
+
+    def map_rows(self, function: RowFunction, state: Any, registry: StateRegistry) -> Any:
+        def unless_a_count(value: Any) -> Any:
+            is_count = isinstance(value, int | float | None) or getattr(value, "ndim", 1) == 0
+            return value if is_count else function(value)
+
+        return map_leaves(unless_a_count, state)
+
+
+def _can_skip(optimizer: optim.Optimizer) -> bool:
+    # A user's hook, or a scheduler's wrapper around `step`, must not see a step that is skipped.
+    return (
+        type(optimizer) in _SKIPPING
+        and all(group["fused"] for group in optimizer.param_groups)
+        and "step" not in vars(optimizer)
+        and torch_compat.step_hooks(optimizer) in ([], [densify_gradients])
+    )
+
+
+def _copy_for(parameter: Tensor, value: Any) -> Any:
+    """Copy a piece of optimizer state, in the parameter's own memory layout.
+
+    Fused kernels walk both through raw memory, so contiguous moments beside channels-last weights
+    would be paired with the wrong entries.
+    """
+    if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
+        return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+    return clone(value)

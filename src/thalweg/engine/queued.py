@@ -1,0 +1,175 @@
+"""The engine of `fit`, whose host queues steps ahead of the device."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from thalweg.core.batches import to_device
+from thalweg.core.notices import warn
+from thalweg.core.objective import Loss
+from thalweg.core.scores import gathered, mean_loss
+from thalweg.core.seeding import RNGState
+from thalweg.engine.amp.scalers import steps_at_this_scale
+from thalweg.engine.attempt import Attempt, untouched_copy
+from thalweg.engine.determinism import Determinism
+from thalweg.engine.engine import Engine
+from thalweg.engine.recipe import Recipe
+from thalweg.engine.result import Overflow, StepResult
+from thalweg.engine.state import ForwardSnapshot
+from thalweg.engine.strategies.sharded_model import ShardedModel
+from thalweg.parallel.context import DistContext
+
+# How many steps may still be running when the host loads the next one's batches, by kind of device.
+LOOKAHEAD = {"cuda": 2}
+
+
+class QueuedEngine(Engine):
+    """An `Engine` that seeds its own steps, and so can start them again.
+
+    It queues steps as if all were healthy. The device makes no update from a bad one on, and the
+    host, which learns of it late, queues the later ones again with the right rate and scale.
+
+    Attributes:
+        state: The registry, for the trainer's parts as well.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | ShardedModel,
+        loss: Loss,
+        recipe: Recipe,
+        ranks: DistContext,
+        rng: RNGState,
+        determinism: Determinism,
+    ) -> None:
+        super().__init__(model, loss, recipe, distributed=ranks)
+        self.state = self._state
+        self._step_rng, self._determinism = rng, determinism
+        self._waiting: deque[Sequence[Any]] = deque()
+        self._running: deque[Attempt] = deque()
+        self._has_launched = False
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the state is that of the last result, with no later step under way."""
+        return not self._running
+
+    def run(
+        self, steps: Iterable[Sequence[Any]], wait_after: Callable[[int], bool]
+    ) -> Generator[StepResult]:
+        """Make a step from each group of batches, and yield the results in order.
+
+        Args:
+            wait_after: Tells the steps whose result must come before the next step is loaded.
+        """
+        remaining = iter(steps)
+        try:
+            while True:
+                try:
+                    batches = next(remaining)
+                except BaseException as end:  # of the data, or a signal, or the loader's error
+                    yield from self._results(leave=0)
+                    if isinstance(end, StopIteration):
+                        return
+                    raise
+                lookahead = LOOKAHEAD.get(self._device.type, 0)
+                if not lookahead or self._freezer or not self._can_guard():
+                    yield from self._results(leave=0)
+                    self._seed(self.steps)
+                    yield self.step(*batches)
+                    continue
+                # Several batches stay where they are, since together they may outgrow the device.
+                self._waiting.append(batches if batches[1:] else to_device(batches, self._device))
+                step = self.steps + len(self._running) + 1
+                yield from self._results(leave=0 if wait_after(step) else lookahead)
+        finally:  # after an error, a bad step that nobody has read must not stay in the buffers
+            if refused := next((a for a in self._running if a.was_refused), None):
+                refused.start.restore()
+
+    def trial(self, batch: Any) -> float:
+        """Return the first batch's loss, with a step's checks and some more, but change nothing."""
+        strategy, ranks, determinism = self._strategy, self._ranks, self._determinism
+        self._seed(0)
+        with ForwardSnapshot(self._state).revisited(), determinism.listing():
+            with strategy.computing():
+                if (score := strategy.forward(batch)).weight > 0:
+                    strategy.scaled_loss(score)
+                external_params = strategy.external_params(score)
+                # Ranks cannot start a step again, so they find out now what strict mode refuses.
+                if ranks.size > 1:
+                    strategy.backward(score)
+            if ranks.size > 1:
+                strategy.discard(batch)
+        determinism.relax(
+            [cause for causes in ranks.gather(determinism.causes) for cause in causes]
+        )
+        if external_params:
+            warn(
+                f"The loss depends on {len(external_params)} trainable parameters outside the "
+                "model, which will not be trained. Make them part of the model, or call "
+                "requires_grad_(False) on them."
+            )
+        if ranks.size == 1:
+            return float(score.loss.detach())
+        return mean_loss(gathered([score.detach()], ranks.gather))
+
+    def _results(self, *, leave: int) -> Iterator[StepResult]:
+        """Launch the waiting steps, and finish all but the last `leave` that are running."""
+        while self._waiting or len(self._running) > leave:
+            if not self._waiting or len(self._running) > steps_at_this_scale(self.scaler):
+                yield self._finish_oldest()
+                continue
+            ahead = len(self._running)
+            (reseed := partial(self._seed, self.steps + ahead))()
+            try:
+                attempt = self._launch(self._waiting[0], guarded=True, ahead=ahead, reseed=reseed)
+            except Exception:
+                # The error may come from the buffers that an earlier, bad step has left.
+                if not any(attempt.was_refused for attempt in self._running):
+                    self._waiting.clear()
+                    yield from self._results(leave=0)
+                    raise
+                yield self._finish_oldest(is_overwritten=True)
+            else:
+                self._waiting.popleft()
+                self._running.append(attempt)
+
+    def _finish_oldest(self, *, is_overwritten: bool = False) -> StepResult:
+        attempt = self._running.popleft()
+        if attempt.was_refused and (self._running or is_overwritten):
+            self._waiting.extendleft(later.batches for later in reversed(self._running))
+            self._running.clear()
+            self._resume_after(attempt)
+            attempt = self._repeat(attempt)
+        return self._finish(attempt)
+
+    def _seed(self, step: int) -> None:
+        """Start the random streams of a step, counted from 0."""
+        self._step_rng.seed(self.recipe.seed, "step", step, *self._ranks.salt)
+
+    def _launch(self, batches: Sequence[Any], *, ahead: int = 0, **options: Any) -> Attempt:
+        """Launch in strict mode. If that refuses an operation, relax it and launch again."""
+        kept = batches if self._has_launched else untouched_copy(batches, self._device)
+        self._has_launched = True
+        try:
+            with self._determinism.strict():
+                return super()._launch(batches, ahead=ahead, **options)
+        except RuntimeError as error:
+            if (operation := self._determinism.operation_behind(error)) is None:
+                raise
+            if self._ranks.size > 1:
+                raise RuntimeError(
+                    f"{operation} has no deterministic form, and the first batch did not use it, "
+                    "so the ranks are in strict mode. Go on with fit(..., deterministic=False)."
+                ) from error
+        self._determinism.relax([operation])
+        self._seed(self.steps + ahead)
+        return super()._launch(kept, ahead=ahead, **options)
+
+    def _update(self, attempt: Attempt, grad_norm: float, loss: float) -> Overflow | None:
+        with self._determinism.strict() if self._searches else nullcontext():
+            return super()._update(attempt, grad_norm, loss)

@@ -1,0 +1,97 @@
+"""The step on the device. It takes tensors and gives tensors, and reads no value on the host."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from thalweg.core.norms import global_norm
+from thalweg.core.scores import Score
+from thalweg.engine.clipping import Clip, clip_on_device
+from thalweg.engine.nonfinite import running_statistics
+from thalweg.engine.optimizers import Optimizers
+from thalweg.engine.strategies.base import Strategy
+
+SQUARE_OVERFLOWS = 1e18  # in float32, with some room for sums of squares
+
+
+@dataclass(frozen=True)
+class StepTensors:
+    """What a step has computed, still on the device.
+
+    Attributes:
+        norms: The gradient's, and then that of the running statistics if the model has any.
+        updated: A boolean scalar: whether the update was made. None if none was tried.
+    """
+
+    scores: list[Score]
+    norms: list[Tensor]
+    updated: Tensor | None = None
+
+
+class Step:
+    """The passes, and an update that the device makes only if all their numbers are ordinary.
+
+    Once the device has refused an update, it refuses all later ones until `resume` is called. So
+    the host can queue steps without waiting, and still finds the weights that the bad step saw.
+
+    Args:
+        modules: Those that may have running statistics.
+    """
+
+    def __init__(
+        self,
+        strategy: Strategy,
+        optimizers: Optimizers,
+        clip: Clip | None,
+        modules: Sequence[nn.Module],
+    ) -> None:
+        self._strategy, self._optimizers, self._clip = strategy, optimizers, clip
+        self._modules = [module for module in modules if running_statistics(module)]
+        self._device = optimizers.parameters[0].device
+        self._halted = torch.zeros((), dtype=torch.bool, device=self._device)
+        largest = min(torch.finfo(parameter.dtype).max for parameter in optimizers.parameters)
+        self._limit = min(SQUARE_OVERFLOWS, math.sqrt(largest))
+
+    def gradient(self, batches: Sequence[Any]) -> StepTensors:
+        """Compute the gradient, and leave the update to the host."""
+        scores = self._strategy.forward_backward(batches)
+        return StepTensors(scores, self._norms(self._strategy.gradients()))
+
+    def guarded(self, batches: Sequence[Any], lr: float | Tensor) -> StepTensors:
+        """Compute the gradient, clip it and update. A refused update leaves it unclipped."""
+        scores = self._strategy.forward_backward(batches, wait=False)
+        grads = self._strategy.gradients()
+        norms = self._norms(grads)
+        if grads:
+            self._halted |= ~self._are_ordinary(scores, norms)
+        else:
+            self._halted.fill_(True)
+        if self._clip and grads:
+            clip_on_device(self._clip, grads, norms[0], unless=self._halted)
+        self._optimizers.set_lr(lr)
+        self._optimizers.step(unless=self._halted.float())
+        return StepTensors(scores, norms, ~self._halted)
+
+    def resume(self) -> None:
+        """Let the device make updates again, after it has refused one."""
+        self._halted.fill_(False)
+
+    def statistics(self) -> list[Tensor]:
+        """Return the running statistics, which can overflow under a finite loss."""
+        return [tensor for module in self._modules for tensor in running_statistics(module)]
+
+    def _norms(self, grads: list[Tensor]) -> list[Tensor]:
+        statistics = self.statistics()
+        return [self._strategy.norm(grads), *([global_norm(statistics)] if statistics else [])]
+
+    def _are_ordinary(self, scores: list[Score], norms: list[Tensor]) -> Tensor:
+        """Tell whether every number is far from overflowing, and every weight is positive."""
+        logs = [score.count.log() for score in scores if isinstance(score.count, Tensor)]
+        numbers = [*norms, *(score.loss for score in scores), *logs]
+        stacked = torch.stack([number.to(self._device, non_blocking=True) for number in numbers])
+        largest: Tensor = torch.linalg.vector_norm(stacked, math.inf)  # NaN if any is
+        return largest < self._limit
