@@ -4,6 +4,9 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+# The metadata of a field that, like the device, changes only how a job is carried out.
+NOT_IN_IDENTITY = {"in_identity": False}
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Settings:
@@ -16,6 +19,12 @@ class Settings:
     def _set(self, **values: Any) -> None:
         for name, value in values.items():
             object.__setattr__(self, name, value)
+
+
+def outside_identity(value: object) -> set[str]:
+    """Name the fields of a `Settings` that are marked `NOT_IN_IDENTITY`."""
+    fields = dataclasses.fields(value) if isinstance(value, Settings) else ()
+    return {field.name for field in fields if field.metadata == NOT_IN_IDENTITY}
 
 
 def fields_of(settings: Settings, *, defaults: bool) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 A fallback is slower or sees less than the private name, and says so where that is not obvious.
 """
 
+import importlib
 import itertools
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -204,6 +205,47 @@ def eagerly() -> AbstractContextManager[object]:
 def is_compiler_code(filename: str) -> bool:
     """Tell whether a file belongs to the wrappers of `torch.compile`."""
     return "_dynamo" in filename
+
+
+def is_compiler_error(error: Exception) -> bool:
+    """Tell whether `torch.compile` has failed, and not the code that it was running."""
+    return type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
+
+
+def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    """Compile with Inductor, for eager mode's random numbers. The fallback runs `graph` as it is."""
+    module = _module("torch._inductor.compile_fx")
+    if (compile_fx := getattr(module, "compile_fx", None)) is None:
+        return graph
+    # Inductor would otherwise choose among its reduction kernels by timing them.
+    wanted = {
+        "fallback_random": True,
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+    }
+    options = _known(_module("torch._inductor.config"), wanted)
+    compiled: Callable[..., Any] = compile_fx(graph, inputs, config_patches=options)
+    return compiled
+
+
+def compiling_backward_at_once() -> AbstractContextManager[object]:
+    """Return a context in which `torch.compile` also compiles the backward pass, without autocast.
+
+    In the fallback that happens within `backward()`, where a failure ends the step with an error.
+    """
+    config = _module("torch._functorch.config")
+    wanted = {"force_non_lazy_backward_lowering": True, "backward_pass_autocast": "off"}
+    return config.patch(options) if (options := _known(config, wanted)) else nullcontext()
+
+
+def _module(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        return None
+
+
+def _known(config: object, options: dict[str, Any]) -> dict[str, Any]:
+    return {name: v for name, v in options.items() if getattr(config, name, None) is not None}
 
 
 def _table(module: nn.Module, name: str, named: Callable[..., Any]) -> dict[str, Any]:

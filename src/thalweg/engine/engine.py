@@ -23,6 +23,7 @@ from thalweg.engine.attempt import Attempt, untouched_copy
 from thalweg.engine.boost.adasum import nodes_for
 from thalweg.engine.boost.freezing import Freeze, Freezer
 from thalweg.engine.clipping import apply_clip, as_clip
+from thalweg.engine.compiled.step import CompiledStep
 from thalweg.engine.line_search import search
 from thalweg.engine.module_state import Buffers, Weights
 from thalweg.engine.nonfinite import explain, from_gradients
@@ -119,7 +120,8 @@ class Engine:
             shards or self.model, recipe, components, self._nodes
         )
         modules = [*self.model.modules(), *aux_modules.modules()]
-        self._step = Step(self._strategy, self._optimizers, self._clip, modules)
+        step = CompiledStep if recipe.compile else Step
+        self._step = step(self._strategy, components, recipe, modules)
 
     @property
     def steps(self) -> int:
@@ -154,8 +156,8 @@ class Engine:
         if self._freezer:
             # A plan may freeze all that the loss depends on, where the last layers are unused.
             with suppress(NoGradientError), self._freezer.frozen(self.updates):
-                return self._finish(self._launch(batches, guarded=self._can_guard()))
-        return self._finish(self._launch(batches, guarded=self._can_guard()))
+                return self._finish(self._launch(batches, guarded=self._step.can_guard))
+        return self._finish(self._launch(batches, guarded=self._step.can_guard))
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that the next step depends on, the global random streams included.
@@ -185,10 +187,6 @@ class Engine:
         register("updates", Attribute(self._counts, "updates"), rollback)
         register("overflows_in_a_row", Attribute(self._counts, "overflows_in_a_row"))
         return state
-
-    def _can_guard(self) -> bool:
-        """Tell whether the device can decide on the update without the host."""
-        return self._ranks.size == 1 and not self._spikes and self._optimizers.can_skip_on_device
 
     def _launch(
         self,

@@ -1,6 +1,7 @@
 """The optimizers of a step, as one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,9 +36,8 @@ class Optimizers:
         return self._on_one_device and all(map(_can_skip, self.members))
 
     def set_lr(self, lr: float | Tensor) -> None:
-        for member in self.members:
-            for group in member.param_groups:
-                group["lr"] = lr
+        for group in self._groups():
+            group["lr"] = lr
 
     def step(self, *, unless: Tensor | None = None) -> None:
         """Update the parameters, unless the float32 scalar `unless` is 1 when the kernels run."""
@@ -54,7 +54,7 @@ class Optimizers:
 
         Those are the rate, and the moments that a parameter gets at its first step.
         """
-        rates = [(group, group["lr"]) for member in self.members for group in member.param_groups]
+        rates = [(group, group["lr"]) for group in self._groups()]
         sizes = [(member.state, len(member.state)) for member in self.members]
 
         def restore() -> None:
@@ -66,10 +66,29 @@ class Optimizers:
 
         return restore
 
+    @contextmanager
+    def capturable(self) -> Iterator[None]:
+        """Let a CUDA graph capture `step`. For fused kernels, the setting changes nothing else."""
+        groups = [group for group in self._groups() if group.get("capturable") is False]
+        for group in groups:
+            group["capturable"] = True
+        try:
+            yield
+        finally:
+            for group in groups:
+                group["capturable"] = False
+
+    def settings(self) -> list[dict[str, Any]]:
+        """Return each group's settings, apart from the rate."""
+        return [{k: g[k] for k in g.keys() - {"lr", "params"}} for g in self._groups()]
+
+    def moments(self) -> list[Tensor]:
+        """Return the tensors in the optimizers' state."""
+        return list(tensors([list(member.state.values()) for member in self.members]))
+
     def are_finite(self) -> bool:
-        """Tell whether all parameters and moments are."""
-        moments = tensors([list(member.state.values()) for member in self.members])
-        return all_finite([*self.parameters, *moments])
+        """Tell whether all parameters and moments are finite."""
+        return all_finite([*self.parameters, *self.moments()])
 
     def state_dict(self) -> dict[int, Any]:
         moments: dict[int, Any] = {}
@@ -97,6 +116,9 @@ class Optimizers:
             return value if is_count else function(value)
 
         return map_leaves(unless_a_count, state)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for member in self.members for group in member.param_groups]
 
 
 def _can_skip(optimizer: optim.Optimizer) -> bool:

@@ -15,6 +15,7 @@ from thalweg.core.scores import gathered, mean_loss
 from thalweg.core.seeding import RNGState
 from thalweg.engine.amp.scalers import steps_at_this_scale
 from thalweg.engine.attempt import Attempt, untouched_copy
+from thalweg.engine.compiled.step import CompiledStep
 from thalweg.engine.determinism import Determinism
 from thalweg.engine.engine import Engine
 from thalweg.engine.recipe import Recipe
@@ -52,6 +53,11 @@ class QueuedEngine(Engine):
         self._waiting: deque[Sequence[Any]] = deque()
         self._running: deque[Attempt] = deque()
         self._has_launched = False
+        self._compiler = self._step.compiler if isinstance(self._step, CompiledStep) else None
+        if self._compiler:  # a resumed run would compile again, and give up at another step
+            self._compiler.on_late_failure = partial(
+                determinism.note, "a late fallback of compile=True"
+            )
 
     @property
     def is_idle(self) -> bool:
@@ -77,7 +83,7 @@ class QueuedEngine(Engine):
                         return
                     raise
                 lookahead = LOOKAHEAD.get(self._device.type, 0)
-                if not lookahead or self._freezer or not self._can_guard():
+                if not lookahead or self._freezer or not self._step.can_guard:
                     yield from self._results(leave=0)
                     self._seed(self.steps)
                     yield self.step(*batches)
@@ -93,6 +99,8 @@ class QueuedEngine(Engine):
     def trial(self, batch: Any) -> float:
         """Return the first batch's loss, with a step's checks and some more, but change nothing."""
         strategy, ranks, determinism = self._strategy, self._ranks, self._determinism
+        if self._compiler:
+            self._compiler.expect(batch)
         self._seed(0)
         with ForwardSnapshot(self._state).revisited(), determinism.listing():
             with strategy.computing():

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from thalweg.core.checks import check_bool, check_int, check_nonnegative, takes
 from thalweg.core.registry import Registry
 from thalweg.core.seeding import MAX_SEED
-from thalweg.core.settings import Arguments, Settings, fields_of
+from thalweg.core.settings import NOT_IN_IDENTITY, Arguments, Settings, fields_of, outside_identity
 from thalweg.engine.amp.precision import Precision, checked_precision
 from thalweg.engine.amp.registry import SCALERS, check_scaler, scaler_name
 from thalweg.engine.boost.settings import Boost
@@ -52,6 +52,8 @@ class Recipe(Settings):
         boost: A level from "O0" to "O2", or a `boost.Boost`.
         lars: Wrap the optimizer in LARS. True means `boost.Lars()`.
         sync_batch_norm: On several ranks, BatchNorm sees the whole batch, as it does on one.
+        compile: Compile the model and the loss with `torch.compile`, and on a GPU replay the step
+            as a CUDA graph. What cannot be gets a notice. It is no part of a job's identity.
 
     Example:
         >>> Recipe(epochs=5, optimizer="SGD", optimizer_args={"momentum": 0.9}).optimizer
@@ -80,6 +82,7 @@ class Recipe(Settings):
     boost: str | Boost | None = None
     lars: bool | Lars | None = None
     sync_batch_norm: bool = False
+    compile: bool = field(default=False, metadata=NOT_IN_IDENTITY)
 
     def __post_init__(self) -> None:
         if (self.epochs is None) == (self.steps is None):
@@ -130,6 +133,7 @@ class Recipe(Settings):
             scaler_args=Arguments("scaler_args", self.scaler_args),
             decay_groups=check_bool("decay_groups", self.decay_groups),
             sync_batch_norm=check_bool("sync_batch_norm", self.sync_batch_norm),
+            compile=check_bool("compile", self.compile),
             no_decay=(self.no_decay,) if isinstance(self.no_decay, str) else (*self.no_decay,),
         )
         if not all(isinstance(pattern, str) for pattern in self.no_decay):
@@ -211,4 +215,5 @@ def identity_of(recipe: Recipe) -> dict[str, Any]:
     return {
         name: registries[name].with_code(value) if name in registries else value
         for name, value in fields_of(recipe, defaults=False).items()
+        if name not in outside_identity(recipe)
     }

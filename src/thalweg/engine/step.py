@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from thalweg.core.norms import global_norm
 from thalweg.core.scores import Score
-from thalweg.engine.clipping import Clip, clip_on_device
+from thalweg.engine.clipping import as_clip, clip_on_device
 from thalweg.engine.nonfinite import running_statistics
-from thalweg.engine.optimizers import Optimizers
-from thalweg.engine.strategies.base import Strategy
+from thalweg.engine.recipe import Recipe
+from thalweg.engine.strategies.base import Components, Strategy
 
 SQUARE_OVERFLOWS = 1e18  # in float32, with some room for sums of squares
 
@@ -43,18 +43,21 @@ class Step:
     """
 
     def __init__(
-        self,
-        strategy: Strategy,
-        optimizers: Optimizers,
-        clip: Clip | None,
-        modules: Sequence[nn.Module],
+        self, strategy: Strategy, components: Components, recipe: Recipe, modules: list[nn.Module]
     ) -> None:
-        self._strategy, self._optimizers, self._clip = strategy, optimizers, clip
+        optimizers = components.optimizers
+        self._strategy, self._optimizers, self._clip = strategy, optimizers, as_clip(recipe.clip)
+        self._needs_host = strategy.ranks.size > 1 or bool(recipe.spike_guard)
         self._modules = [module for module in modules if running_statistics(module)]
         self._device = optimizers.parameters[0].device
         self._halted = torch.zeros((), dtype=torch.bool, device=self._device)
         largest = min(torch.finfo(parameter.dtype).max for parameter in optimizers.parameters)
         self._limit = min(SQUARE_OVERFLOWS, math.sqrt(largest))
+
+    @property
+    def can_guard(self) -> bool:
+        """Whether the device can decide on the update by itself, as `guarded` needs."""
+        return not self._needs_host and self._optimizers.can_skip_on_device
 
     def gradient(self, batches: Sequence[Any]) -> StepTensors:
         """Compute the gradient, and leave the update to the host."""

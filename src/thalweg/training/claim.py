@@ -81,6 +81,11 @@ def _load(job: Job, directory: RunDirectory, record: Record) -> bool:
             f"{'s' * (counts != {1})}. On {job.ranks.size} the samples would be the same, but the "
             "bits may differ, as may BatchNorm and random draws."
         )
+    if any(start.get("compiled", False) != job.recipe.compile for start in record.starts):
+        logger.info(
+            f"It was trained with compile={not job.recipe.compile}, which changes only the last "
+            "bits. To train it again, pass resume=False."
+        )
     return True
 
 

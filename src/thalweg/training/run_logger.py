@@ -28,6 +28,10 @@ class RunLogger:
         start = start_at(step, devices.describe(job.device)) | {"ranks": job.ranks.size}
         if job.shards:
             start["sharded"] = True
+        # Noted only if on, so that runs of releases without the setting compare as equal.
+        record.recipe.pop("compile", None)
+        if job.recipe.compile:
+            start["compiled"] = record.recipe["compile"] = True
         if record.starts:
             logger.info(_resuming(directory.path.name, record.starts[-1], start))
         if work.changes:
@@ -124,4 +128,5 @@ def _resuming(run: str, before: dict[str, Any], now: dict[str, Any]) -> str:
 def _platform(start: dict[str, Any]) -> str:
     ranks = start.get("ranks", 1)
     several = f"{ranks} {'sharded ' * start.get('sharded', False)}ranks of " if ranks > 1 else ""
-    return f"{several}{start['device']} with torch {start['versions']['torch']}"
+    compiled = " and compile=True" * start.get("compiled", False)
+    return f"{several}{start['device']} with torch {start['versions']['torch']}{compiled}"

@@ -27,6 +27,7 @@ from thalweg.core.fingerprint import code
 from thalweg.core.fingerprint.origin import is_library_file, is_library_module
 from thalweg.core.models import gradient_hooks, unwrap
 from thalweg.core.seeding import is_global
+from thalweg.core.settings import outside_identity
 
 Parts = Iterable[tuple[str | int, Any]]
 
@@ -227,7 +228,8 @@ def _instance(value: Any) -> tuple[str, Parts]:
         ("arguments", tuple(argument for argument in arguments or () if argument is not kind))
     )
     if type(state) is dict and all(type(name) is str for name in state):
-        parts += sorted(item for item in state.items() if item[0] not in _STAMPS)
+        left_out = _STAMPS | outside_identity(value)
+        parts += sorted(item for item in state.items() if item[0] not in left_out)
     else:
         parts.append(("state", state))
     return "object", [*parts, ("items", list(items or ())), ("entries", list(entries or ()))]

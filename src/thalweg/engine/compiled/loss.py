@@ -1,0 +1,139 @@
+"""The model and the loss under `torch.compile`, such that a resumed run has the same bits."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from thalweg.core import torch_compat
+from thalweg.core.batches import tensors
+from thalweg.core.notices import logger
+from thalweg.core.objective import Objective
+
+
+class _Probed(BaseException):
+    """Carries the compiled graph and its inputs out of a call, in place of running it."""
+
+
+class LossCompiler:
+    """Compiles for the shapes of the first batch, and leaves steps with other shapes to eager mode.
+
+    Compiled and eager kernels round differently, and so do kernels for fixed and variable shapes.
+    Which of them a step gets must therefore follow from its batches alone, and not from the shapes
+    that this process has seen.
+
+    Attributes:
+        on_late_failure: Called if compiling fails after compiled steps have been made.
+    """
+
+    def __init__(self, objective: Objective) -> None:
+        self._objective = objective
+        self.on_late_failure: Callable[[], None] = lambda: None
+        self._shapes: list[str] | None = None
+        self._compiled: Callable[..., Any] | None = None
+        self._has_run = self._has_failed = self._has_met_other_shapes = False
+        self._probing: list[bool] = []  # shared with the compiled code, which torch's caches keep
+
+    def expect(self, batch: Any) -> None:
+        """Compile for this batch's shapes, unless they are settled."""
+        self._shapes = self._shapes or _shapes_of(batch)
+
+    def give_up(self, reason: str) -> None:
+        """Say why, and run in eager mode from now on."""
+        logger.warning(f"compile=True falls back to eager mode, since {reason}.")
+        self._has_failed = True
+        if self._has_run:
+            self.on_late_failure()
+
+    @contextmanager
+    def applied(self, batches: Sequence[Any]) -> Iterator[bool]:
+        """Have the objective run compiled if these batches allow it, and yield whether they do."""
+        self.expect(batches[0])
+        if self._has_failed or not all(map(self._fits, batches)):
+            yield False
+            return
+        eager, self._objective.invoke = self._objective.invoke, self._invoke
+        try:
+            yield True
+        finally:
+            self._objective.invoke = eager
+
+    def probe(self, forward: Callable[[], object]) -> tuple[object, Sequence[Any]] | None:
+        """Return the graph that `forward` would run, and its inputs, but run nothing.
+
+        Torch's guards choose the graph, so it differs if any Python value that the loss reads does.
+        Call this within `applied`. None means that the loss cannot be compiled.
+        """
+        self._probing.append(True)
+        try:
+            forward()
+        except _Probed as probed:
+            return probed.args or None
+        finally:
+            self._probing.clear()
+        return None
+
+    def state_dict(self) -> list[str] | None:
+        return self._shapes
+
+    def load_state_dict(self, state: list[str] | None) -> None:
+        self._shapes = (
+            self._shapes or state
+        )  # the trial pass knows better, on other ranks than then
+
+    def _fits(self, batch: Any) -> bool:
+        if (shapes := _shapes_of(batch)) != self._shapes and not self._has_met_other_shapes:
+            self._has_met_other_shapes = True
+            logger.info(
+                f"compile=True is for batches of the first one's shapes, {self._shapes}. Others, "
+                f"such as {shapes}, run in eager mode. If many do, pad them to one shape."
+            )
+        return shapes == self._shapes
+
+    def _invoke(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self._has_failed:
+            self._compiled = self._compiled or _compile(self._probing)
+            try:
+                with torch_compat.compiling_backward_at_once():
+                    result = self._compiled(function, args, kwargs)
+            except Exception as error:
+                if not torch_compat.is_compiler_error(error):
+                    raise
+                self.give_up(_reason(error))
+            else:
+                self._has_run = True
+                return result
+        if self._probing:
+            raise _Probed
+        return function(*args, **kwargs)
+
+
+def _compile(probing: list[bool]) -> Callable[..., Any]:
+    def backend(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        compiled = torch_compat.inductor(graph, example_inputs)
+
+        def run(*inputs: Any) -> Any:
+            if probing:
+                raise _Probed(compiled, inputs)
+            return compiled(*inputs)
+
+        return run
+
+    # Torch limits the compilations of each code object, which the jobs of a sweep must not share.
+    call = FunctionType(_call.__code__.replace(), _call.__globals__)
+    return torch.compile(call, backend=backend, fullgraph=True, dynamic=False)
+
+
+def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+def _shapes_of(batch: Any) -> list[str]:
+    return [f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in tensors(batch)]
+
+
+def _reason(error: Exception) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return f"torch.compile raised {type(error).__name__}: {' '.join(lines[:2]).rstrip('.')}"
