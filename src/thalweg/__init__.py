@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from thalweg.core.seeding import seed_everything
     from thalweg.diagnostics.curvature.eigenvalues import sharpness
     from thalweg.diagnostics.diagnose import diagnose
-    from thalweg.diagnostics.landscape.compute import landscape, landscapes
+    from thalweg.diagnostics.landscape.api import landscape, landscapes
     from thalweg.diagnostics.landscape.lines import Line, line
     from thalweg.diagnostics.landscape.result import Landscape
     from thalweg.engine.clipping import Clip

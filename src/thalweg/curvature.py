@@ -1,10 +1,10 @@
 """The Hessian of the loss: eigenvalues, trace and density, for any model."""
 
+from thalweg.diagnostics.curvature.double_backward import NoCurvatureError
 from thalweg.diagnostics.curvature.eigenvalues import hessian_product, lowest, sharpness
-from thalweg.diagnostics.curvature.graphs import NoCurvatureError
+from thalweg.diagnostics.curvature.probe import sharpness_probe
 from thalweg.diagnostics.curvature.results import Eigenpairs, Spectrum, Trace
 from thalweg.diagnostics.curvature.spectrum import spectrum, trace
-from thalweg.diagnostics.curvature.tracking import sharpness_probe
 
 __all__ = [
     "Eigenpairs",

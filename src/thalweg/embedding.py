@@ -1,9 +1,9 @@
 """How a layer, or any array, arranges its samples: t-SNE pictures and sweeps of them."""
 
-from thalweg.diagnostics.embedding.compute import embed, sweep, tsne
+from thalweg.diagnostics.embedding.activation_hook import NoEmbeddingError
+from thalweg.diagnostics.embedding.api import embed, sweep, tsne
 from thalweg.diagnostics.embedding.features import Features, features
 from thalweg.diagnostics.embedding.result import Embedding, Sweep
-from thalweg.diagnostics.embedding.tap import NoEmbeddingError
 
 __all__ = [
     "Embedding",

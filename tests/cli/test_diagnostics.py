@@ -8,7 +8,7 @@ import torch
 from support.jobs import fit, loader, loss, mlp
 
 import thalweg as tw
-from thalweg.diagnostics.stored import Stored
+from thalweg.diagnostics.store import DiagnosticsStore
 
 CODE = ["--model", "support.jobs:mlp", "--data", "support.jobs:loader", "--size", 3]
 LOSS = ["--loss", "support.jobs:loss"]
@@ -93,7 +93,7 @@ def test_checkpoints_are_diagnosed_once_until_one_changes(here, losses):
     model = mlp()
     model.load_state_dict(torch.load("out/epoch10.pt")["model"])
     expected = tw.sharpness(model, loss, loader(24)).eigenvalues[0]
-    assert Stored(Path("found")).spectrum().top[0] == pytest.approx(expected, 1e-3)
+    assert DiagnosticsStore(Path("found")).spectrum().top[0] == pytest.approx(expected, 1e-3)
 
     assert "measured" not in here(*arguments, "--part", "pca").err
     torch.save(mlp().state_dict(), "out/epoch2.pt")
@@ -104,7 +104,7 @@ def test_a_run_of_a_sweep_is_rebuilt_with_its_own_arguments_and_split(here, job)
     here("train", job, "sweep.model.width=[2,7]", "recipe.seed=3")
     for path in (job.parent / "runs").iterdir():
         done = here("diagnose", path, "--job", job, "--size", 3, "--part", "pca")
-        centre = Stored(path).landscapes()["pca"].centre_loss
+        centre = DiagnosticsStore(path).landscapes()["pca"].centre_loss
         assert centre == pytest.approx(tw.Run.open(path).summary["val/loss"], 1e-5)
         assert "Contour map" in Path(done.out.strip()).read_text()
 
@@ -123,7 +123,7 @@ def test_a_run_whose_job_names_no_loss_is_diagnosed_with_the_models_own(here, jo
     here("train", job)
     (path,) = (job.parent / "runs").iterdir()
     here("diagnose", path, "--job", job, "--size", 3, "--part", "pca")
-    centre = Stored(path).landscapes()["pca"].centre_loss
+    centre = DiagnosticsStore(path).landscapes()["pca"].centre_loss
     assert centre == pytest.approx(tw.Run.open(path).summary["val/loss"], 1e-5)
 
 

@@ -200,7 +200,7 @@ def test_checkpoints_that_are_still_needed_go_only_by_force(here, runs, run):
 
 
 def test_not_even_force_cleans_a_run_that_is_training(here, runs, monkeypatch):
-    monkeypatch.setattr("thalweg.runs.directory._PATIENCE", 0)
+    monkeypatch.setattr("thalweg.runs.directory._LOCK_TIMEOUT", 0)
     with RunDirectory(runs["crashed"]).locked():
         assert "being trained" in here("clean", "crashed", "--checkpoints", "--force", code=1).out
     assert (runs["crashed"] / "checkpoints").exists()

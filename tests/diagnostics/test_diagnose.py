@@ -13,7 +13,7 @@ from support.jobs import Stop, fit, loader, loss, mlp, only_run, stop_at
 from support.ranks import on_ranks, rank
 
 import thalweg as tw
-from thalweg.diagnostics.stored import Stored
+from thalweg.diagnostics.store import DiagnosticsStore
 
 PLANES = ["pca", "random"]
 
@@ -37,7 +37,7 @@ def test_every_part_is_of_the_runs_own_weights_and_is_stored():
     run = fit(val=val)
     sharpness = tw.sharpness(run.model, loss, val).eigenvalues[0]
     torch.nn.init.zeros_(run.model[0].weight)
-    found, stored = tw.diagnose(run, loss, val, size=5), Stored(run.path)
+    found, stored = tw.diagnose(run, loss, val, size=5), DiagnosticsStore(run.path)
 
     assert list(found) == [*PLANES, "spectrum", "embedding"]
     assert [plane.kind for plane in stored.landscapes().values()] == PLANES
@@ -57,7 +57,7 @@ def test_a_part_is_reused_until_its_own_inputs_change(measured):
     assert measured(tw.Run.open(run.path, mlp), parts=parts) == []
     assert measured(run, parts=parts, size=4) == both[:1]
     assert measured(run, parts=parts, size=4, spectrum_samples=9) == both[1:]
-    assert Stored(run.path).spectrum().samples == 9
+    assert DiagnosticsStore(run.path).spectrum().samples == 9
     assert measured(run, loader(seed=1), parts=parts) == both
     assert measured(run, loader(seed=1), "softmax_cross_entropy", parts=parts) == both
     run.model[0].requires_grad_(False)
@@ -69,7 +69,7 @@ def test_a_run_that_was_trained_further_is_measured_again(measured):
     assert measured(run, parts="random") == ["random plane"]
     longer = fit(recipe=tw.Recipe(epochs=3, lr=0.05), resume=run.id)
     assert measured(longer, parts="random") == ["random plane"]
-    assert Stored(longer.path).step("landscape", "random") == 15
+    assert DiagnosticsStore(longer.path).step("landscape", "random") == 15
 
 
 def test_the_path_outlives_the_snapshots(measured):
@@ -77,12 +77,12 @@ def test_the_path_outlives_the_snapshots(measured):
     shutil.rmtree(run.path / "snapshots")
     assert measured(run, parts="pca") == []
     assert measured(run, parts="pca", size=4) == []
-    assert list(Stored(run.path).landscapes()) == ["pca"]
+    assert list(DiagnosticsStore(run.path).landscapes()) == ["pca"]
 
 
 def test_a_damaged_part_is_noted_and_then_measured_again(measured):
     measured(run := fit(), parts=PLANES)
-    stored = Stored(run.path)
+    stored = DiagnosticsStore(run.path)
     stored.path("landscape", "pca").write_bytes(b"damaged")
     assert list(stored.landscapes()) == ["random"]
     assert "cannot be read" in stored.notes()["landscape", "pca"]
@@ -102,7 +102,7 @@ def test_a_part_that_does_not_apply_leaves_a_note_and_the_rest_goes_on(capsys):
 
     run = fit(snapshots=0)
     found = tw.diagnose(run, kinked, loader(), size=3, parts=["pca", "line", "spectrum", "random"])
-    notes = Stored(run.path).notes()
+    notes = DiagnosticsStore(run.path).notes()
     assert list(found) == ["random"]
     assert "at least 3 snapshots" in notes["landscape", "pca"]
     assert "first snapshot" in notes["line", "line"]
@@ -110,7 +110,7 @@ def test_a_part_that_does_not_apply_leaves_a_note_and_the_rest_goes_on(capsys):
     assert capsys.readouterr().err.count("is left out") == 3
 
     tw.diagnose(run, loss, loader(), parts="spectrum")
-    assert ("spectrum", "") not in Stored(run.path).notes()
+    assert ("spectrum", "") not in DiagnosticsStore(run.path).notes()
 
 
 def test_a_loss_that_is_never_finite_fails_no_part():
@@ -146,7 +146,7 @@ def test_further_planes_and_lines_are_stored_under_their_names():
     lines = {"to the other": (run, other), "around": None}
     tw.diagnose(run, loss, loader(), size=3, parts=["line", "hessian"], planes=planes, lines=lines)
 
-    stored = Stored(run.path)
+    stored = DiagnosticsStore(run.path)
     assert stored.landscapes()["../Early <b>"].path_steps.tolist() == [0, 1, 2, 3, 4]
     assert stored.landscapes()["hessian"].kind == "hessian"
     ends = [run.summary["val/loss"], other.summary["val/loss"]]
@@ -173,12 +173,12 @@ def test_further_planes_and_lines_leave_no_points_and_are_reused_until_they_chan
     assert again(last=5) == ["plane 'early'"]
     shutil.rmtree(run.path / "snapshots")
     assert again(last=5) == []
-    assert list(Stored(run.path).landscapes()) == ["early"]
+    assert list(DiagnosticsStore(run.path).landscapes()) == ["early"]
 
 
 @given(st.lists(st.text(min_size=1), min_size=2, max_size=2, unique=True))
 def test_any_two_names_get_two_files_within_the_folder(names):
-    stored = Stored(Path("run"))
+    stored = DiagnosticsStore(Path("run"))
     paths = [stored.path("line", name) for name in (*names, f"{names[0]}A", f"{names[0]}a")]
     assert {path.parent for path in paths} == {stored.folder}
     assert paths[0] != paths[1]
@@ -218,14 +218,14 @@ def test_every_rank_gets_the_results_and_the_first_alone_stores_them(capsys):
 
     def twice():
         if rank():
-            Stored.put = None
+            DiagnosticsStore.put = None
         return [results(tw.Run.open(path, mlp)) for _ in range(2)]
 
     path, expected = fit().path, results(fit(root="alone"))
     capsys.readouterr()
     np.testing.assert_equal(on_ranks(2, twice), [[expected] * 2] * 2)
     assert capsys.readouterr().err.count(": measured") == 3
-    np.testing.assert_array_equal(Stored(path).landscapes()["pca"].loss, expected[0])
+    np.testing.assert_array_equal(DiagnosticsStore(path).landscapes()["pca"].loss, expected[0])
 
 
 @pytest.mark.parametrize(

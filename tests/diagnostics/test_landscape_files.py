@@ -17,59 +17,59 @@ from support.ranks import on_ranks
 from torch import nn
 
 import thalweg as tw
-from thalweg.diagnostics.landscape import gauge, progress
-from thalweg.diagnostics.landscape.journal import Journal
-from thalweg.diagnostics.landscape.readings import Reading
+from thalweg.diagnostics.landscape import evaluator, progress
+from thalweg.diagnostics.landscape.cache import PointCache
+from thalweg.diagnostics.landscape.point_results import PointResult
 
 DATA = [samples()]
 
 
 @pytest.fixture
-def readings(monkeypatch):
-    """What is measured, with a stop once there are `readings.limit` requests."""
+def evaluated(monkeypatch):
+    """What is measured, with a stop once there are `evaluated.limit` requests."""
 
-    class Readings(list):
+    class Requests(list):
         limit = None
 
-    seen, read = Readings(), gauge.Gauge.read
+    seen, evaluate = Requests(), evaluator.PointEvaluator.evaluate
 
     def counted(self, requests):
         if len(seen) == seen.limit:
             raise Stop
         seen.extend(requests)
-        return read(self, requests)
+        return evaluate(self, requests)
 
-    monkeypatch.setattr(gauge.Gauge, "read", counted)
+    monkeypatch.setattr(evaluator.PointEvaluator, "evaluate", counted)
     return seen
 
 
-def test_an_interrupted_landscape_continues_and_a_stored_one_is_not_computed(readings):
+def test_an_interrupted_landscape_continues_and_a_stored_one_is_not_computed(evaluated):
     model = nn.Sequential(nn.Linear(6, 96), nn.Tanh(), nn.Linear(96, 192), nn.Linear(192, 3))
     options = {"data": DATA, "along": walk(model), "size": 15}
     unbroken = tw.landscape(model, loss, **options)
-    needed, readings[:], readings.limit = list(readings), [], 30
+    needed, evaluated[:], evaluated.limit = list(evaluated), [], 30
     with pytest.raises(Stop):
         tw.landscape(model, loss, store="store", **options)
-    (journal,) = Path("store").iterdir()
-    os.truncate(journal, journal.stat().st_size - 5)  # as a kill would leave it
-    readings.limit = None
+    (cache,) = Path("store").iterdir()
+    os.truncate(cache, cache.stat().st_size - 5)  # as a kill would leave it
+    evaluated.limit = None
     for _ in range(2):
         found = tw.landscape(model, loss, store="store", **options)
-        assert readings == needed[:30] + needed[29:]
+        assert evaluated == needed[:30] + needed[29:]
         np.testing.assert_array_equal(found.loss, unbroken.loss)
-        journal.unlink(missing_ok=True)
+        cache.unlink(missing_ok=True)
 
 
-def test_a_store_notices_each_change_of_its_inputs(readings):
+def test_a_store_notices_each_change_of_its_inputs(evaluated):
     model = mlp()
     files = [Path(f"{number}.pt") for number in range(4)]
     for file, state in zip(files, walk(model), strict=True):
         torch.save(state, file)
 
     def measured(call=tw.landscape, model=model, loss=loss, data=DATA, **options):
-        readings.clear()
+        evaluated.clear()
         call(model, loss, data, store="store", **{"size": 3} | options)
-        return len(readings)
+        return len(evaluated)
 
     assert (measured(), measured(), measured(size=5)) == (9, 0, 16)
     changes = {
@@ -100,14 +100,14 @@ def test_a_store_notices_what_is_not_in_the_weights(change, tmp_path, request):
 
 
 @given(st.floats(), st.lists(st.floats(width=32), min_size=1), st.text(), st.binary())
-def test_a_journal_keeps_every_bit_and_passes_over_damage(
+def test_the_point_cache_keeps_every_bit_and_passes_over_damage(
     tmp_path_factory, value, outputs, name, junk
 ):
-    path = tmp_path_factory.mktemp("journal") / "points"
+    path = tmp_path_factory.mktemp("cache") / "points"
     path.write_bytes(junk)
-    reading = Reading({name: 0.1, "loss": value}, np.array(outputs, np.float32))
-    Journal(path).add({"here": reading})
-    np.testing.assert_equal(Journal(path).readings, {"here": reading})
+    result = PointResult({name: 0.1, "loss": value}, np.array(outputs, np.float32))
+    PointCache(path).add({"here": result})
+    np.testing.assert_equal(PointCache(path).results, {"here": result})
 
 
 def test_ranks_share_the_points_and_give_the_same_result():
@@ -115,12 +115,14 @@ def test_ranks_share_the_points_and_give_the_same_result():
     along = [walk(model), tw.planes.Random()]
 
     def measure():
-        count, read = [], gauge.Gauge.read
-        gauge.Gauge.read = lambda self, requests: count.extend(requests) or read(self, requests)
+        count, evaluate = [], evaluator.PointEvaluator.evaluate
+        evaluator.PointEvaluator.evaluate = lambda self, requests: (
+            count.extend(requests) or evaluate(self, requests)
+        )
         try:
             planes = tw.landscapes(model, loss, images(), along=along, size=13, store="store")
         finally:
-            gauge.Gauge.read = read
+            evaluator.PointEvaluator.evaluate = evaluate
         return [(plane.loss, plane.path_loss, plane.measured) for plane in planes], len(count)
 
     shared = on_ranks(2, measure)

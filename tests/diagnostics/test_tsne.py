@@ -6,7 +6,7 @@ from sklearn.datasets import load_digits
 from sklearn.manifold import TSNE, _t_sne, trustworthiness
 from sklearn.neighbors import kneighbors_graph
 
-from thalweg.diagnostics.embedding import descent, neighbours
+from thalweg.diagnostics.embedding import gradient_descent, neighbours
 from thalweg.embedding import sweep, tsne
 
 ONE = {"early_exaggerations": [12], "learning_rates": [100]}
@@ -29,7 +29,7 @@ def test_affinities_from_shared_neighbours_are_scikit_learns():
 def test_the_gradient_and_the_divergence_are_those_of_scikit_learns_exact_method(spread):
     affinities = neighbours.Neighbours(cloud(250), 10).affinities(10)
     points, dense = cloud(250, 2) * spread, squareform(affinities.toarray())
-    gradient = descent.ExactGradient(affinities)
+    gradient = gradient_descent.ExactGradient(affinities)
     for exaggeration in (1, 12):
         error, expected = _t_sne._kl_divergence(points.ravel(), dense * exaggeration, 1, 250, 2)
         found = gradient(points, affinities * exaggeration, should_eval_error=True)
@@ -37,9 +37,9 @@ def test_the_gradient_and_the_divergence_are_those_of_scikit_learns_exact_method
         assert found[0] == pytest.approx(error, rel=1e-4)
 
 
-@pytest.mark.parametrize("most_exact", [descent.MOST_EXACT, 0])
+@pytest.mark.parametrize("most_exact", [gradient_descent.MOST_EXACT, 0])
 def test_digits_come_out_as_well_as_from_scikit_learn(most_exact, monkeypatch):
-    monkeypatch.setattr(descent, "MOST_EXACT", most_exact)
+    monkeypatch.setattr(gradient_descent, "MOST_EXACT", most_exact)
     values = load_digits().data[:150] + cloud(150, 64) * 1e-3  # without ties in the ranks
     theirs = TSNE(perplexity=10, learning_rate=100, random_state=0).fit(values)
     ours = tsne(values, perplexity=10, learning_rate=100)
@@ -50,11 +50,11 @@ def test_digits_come_out_as_well_as_from_scikit_learn(most_exact, monkeypatch):
 
 
 def test_the_learning_rate_means_what_it_does_in_scikit_learn(monkeypatch):
-    monkeypatch.setattr(descent, "_EARLY_STEPS", 1)
-    monkeypatch.setattr(descent, "_LATER_STEPS", 0)
+    monkeypatch.setattr(gradient_descent, "_EARLY_STEPS", 1)
+    monkeypatch.setattr(gradient_descent, "_LATER_STEPS", 0)
     affinities, start = neighbours.Neighbours(cloud(30), 5).affinities(5), cloud(30, 2)
     start -= start.mean(0)
-    points, _ = descent.descend(affinities, start, descent.Setting(5, 2, 3))
+    points, _ = gradient_descent.descend(affinities, start, gradient_descent.Setting(5, 2, 3))
     _, gradient = _t_sne._kl_divergence(
         start.ravel(), 2 * squareform(affinities.toarray()), 1, 30, 2
     )
@@ -66,7 +66,7 @@ def test_very_many_samples_are_judged_by_a_subset(monkeypatch):
     monkeypatch.setattr(neighbours, "_MOST_RANKS", 1)
     values = cloud(700)
     expected = trustworthiness(values, values[:, :2], n_neighbors=10)
-    found = neighbours.Judge(values, 0)(values[:, :2])
+    found = neighbours.Trustworthiness(values, 0)(values[:, :2])
     assert 0 < abs(found - expected) < 0.02
 
 
@@ -99,8 +99,8 @@ def test_the_full_grid_computes_neighbours_once_and_affinities_once_a_perplexity
     calls = []
     counted(neighbours.Neighbours, "__init__")
     counted(neighbours, "joint_probabilities_nn")
-    monkeypatch.setattr(descent, "_EARLY_STEPS", 1)
-    monkeypatch.setattr(descent, "_LATER_STEPS", 1)
+    monkeypatch.setattr(gradient_descent, "_EARLY_STEPS", 1)
+    monkeypatch.setattr(gradient_descent, "_LATER_STEPS", 1)
     found = sweep(cloud(170), workers=1)
     assert calls == ["__init__"] + ["joint_probabilities_nn"] * 3
     settings = [(e.perplexity, e.early_exaggeration, e.learning_rate) for e in found.embeddings]

@@ -16,13 +16,13 @@ from torch.utils.data import DataLoader
 import thalweg as tw
 from thalweg.core.batches import PaddingBatch
 from thalweg.data.selection import batch_source_for
-from thalweg.data.sharing import Share
+from thalweg.data.sharding import BatchShard
 from thalweg.parallel.launch import launch
 
 
 @given(st.integers(0, 40), st.integers(1, 9), st.integers(1, 2))
 def test_shares_are_consecutive_even_and_large_enough(count, size, least):
-    shares = [range(count)[Share(own, size, least).rows(count)] for own in range(size)]
+    shares = [range(count)[BatchShard(own, size, least).rows(count)] for own in range(size)]
     sizes = [len(share) for share in shares if share]
     assert [index for share in shares for index in share] == list(range(count))
     assert not sizes or max(sizes) - 1 <= min(sizes) >= min(least, count)

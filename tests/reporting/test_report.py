@@ -19,9 +19,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import thalweg as tw
-from thalweg.diagnostics.stored import Stored
+from thalweg.diagnostics.store import DiagnosticsStore
 from thalweg.reporting.charts.curves import curve_chart
-from thalweg.reporting.charts.thinning import extremes, spread_out
+from thalweg.reporting.charts.downsampling import extremes, spread_out
 from thalweg.reporting.comparison import open_runs
 from thalweg.reporting.page import to_plotly
 from thalweg.reporting.page.panels import Panel, View
@@ -162,7 +162,7 @@ def test_the_users_text_stays_text(visit):
     net.add_module(MARKUP, nn.Linear(6, 3))
     run = fit(net, named, config={MARKUP: MARKUP, "odd": "\u202e\ud800"}, name=MARKUP)
     labels = ["<b>a</b>", "constructor"] * 6
-    Stored(run.path).put("embedding", "", tw.embedding.tsne(np.eye(12), labels))
+    DiagnosticsStore(run.path).put("embedding", "", tw.embedding.tsne(np.eye(12), labels))
 
     report = visit(tw.report(run))
 

@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 import thalweg as tw
-from thalweg.runs import layer_measures, upkeep
-from thalweg.runs.layers import LEVELS, read_layers, save_moments
+from thalweg.runs import layer_statistics, maintenance
+from thalweg.runs.layers import LEVELS, read_layers, save_layer_stats
 
 
 class Unsized(IterableDataset):
@@ -20,9 +20,9 @@ class Unsized(IterableDataset):
 
 
 def measured(tensor, gradient=None, after=None):
-    before = layer_measures.before_update({"t": tensor})
+    before = layer_statistics.before_update({"t": tensor})
     weights = {"t": tensor if after is None else after}
-    return layer_measures.measure(1, weights, {"t": gradient}, before)
+    return layer_statistics.measure(1, weights, {"t": gradient}, before)
 
 
 def test_statistics_are_those_of_a_hand_written_loop():
@@ -125,7 +125,7 @@ def test_frozen_layers_and_skipped_steps_have_no_gradient():
     ],
 )
 def test_any_tensor_can_be_measured_and_put_on_common_bins(tensor, norm, counted, tmp_path):
-    save_moments(tmp_path / "file", {"t": ()}, [measured(tensor, tensor)])
+    save_layer_stats(tmp_path / "file", {"t": ()}, [measured(tensor, tensor)])
     found = read_layers(tmp_path / "file")["t"]
     for kind in (found.weights, found.gradients):
         np.testing.assert_allclose(kind.norm, [norm], rtol=1e-3)
@@ -154,7 +154,7 @@ def test_the_sample_is_bounded_and_meets_every_column_alike(rows, columns):
 
 def test_common_bins_agree_with_a_histogram_of_the_values(tmp_path):
     values = [torch.randn(4000) * scale for scale in (1.0, 0.5)]
-    save_moments(tmp_path / "file", {"t": (4000,)}, [measured(one) for one in values])
+    save_layer_stats(tmp_path / "file", {"t": (4000,)}, [measured(one) for one in values])
     edges, shares = read_layers(tmp_path / "file")["t"].weights.on_common_bins(12)
     for one, found in zip(values, shares, strict=True):
         expected = np.histogram(one.numpy().clip(edges[0], edges[-1]), edges)[0] / 4000
@@ -188,7 +188,7 @@ def test_damage_is_found_by_verify_and_does_not_stop_a_resume():
         fit(hooks=[stop_at(7)], checkpoint_every=5)
     path = only_run().path / "layers.safetensors"
     path.write_bytes(path.read_bytes()[:-9])
-    assert "layers.safetensors is damaged" in upkeep.damage(path.parent)[0]
+    assert "layers.safetensors is damaged" in maintenance.damage(path.parent)[0]
     with pytest.warns(UserWarning, match="start afresh"):
         assert fit().layers["0.bias"].steps.tolist() == [6, 7, 8, 9, 10]
 

@@ -9,7 +9,7 @@ from support.jobs import Stop, assert_same_bits, fit, loader, noisy_net, only_ru
 from torch.utils.data import DataLoader, IterableDataset
 
 import thalweg as tw
-from thalweg.runs import upkeep
+from thalweg.runs import maintenance
 from thalweg.runs.snapshots import SnapshotPlan
 
 MLP_BYTES = 4 * (6 * 12 + 12 + 12 * 3 + 3)
@@ -125,7 +125,7 @@ def test_a_damaged_list_of_names_is_reported_and_costs_no_snapshot():
     with pytest.raises(Stop):
         fit(snapshots=tw.Snapshots(steps=[2]), hooks=[stop_at(5)], checkpoint_every=4)
     (only_run().path / "snapshots/named.json").write_text("{")
-    assert "named.json is damaged" in upkeep.damage(only_run().path)[0]
+    assert "named.json is damaged" in maintenance.damage(only_run().path)[0]
     with pytest.warns(UserWarning, match="now count as named"):
         assert {1, 2, 3} <= set(fit(snapshots=3).snapshots)
 

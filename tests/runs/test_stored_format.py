@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import thalweg as tw
 from thalweg.core.fingerprint import fingerprint
-from thalweg.diagnostics.stored import Stored
+from thalweg.diagnostics.store import DiagnosticsStore
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
 X = (torch.arange(48) * 7 % 16).reshape(12, 4) / 8 - 1
@@ -72,7 +72,7 @@ def from_two_shards():
 
 
 def test_every_kind_of_diagnostic_opens(from_two_shards):
-    run, stored = from_two_shards, Stored(from_two_shards.path)
+    run, stored = from_two_shards, DiagnosticsStore(from_two_shards.path)
     loss = tw.evaluate(run.model, LOSS, TRAIN)["loss"]
     assert stored.lines()["way"].loss[-1] == pytest.approx(loss, rel=1e-4)
     assert stored.landscapes()["pca"].centre_loss == pytest.approx(loss, rel=1e-4)

@@ -8,7 +8,7 @@ from support.jobs import Stop, assert_same_bits, fit, loader, noisy_net, only_ru
 
 import thalweg as tw
 from thalweg.core.probes import is_probed
-from thalweg.runs import upkeep
+from thalweg.runs import maintenance
 
 
 def size(model):
@@ -28,7 +28,7 @@ def test_a_probe_is_logged_after_the_first_step_its_multiples_and_the_last():
     assert run.history["step"].tolist() == list(range(1, 11))
     assert run.history["size"][[0, 3, 7, 9]].tolist() == [norms[s] for s in (1, 4, 8, 10)]
     assert run.summary["size"] == norms[10]
-    assert upkeep.damage(run.path) == []
+    assert maintenance.damage(run.path) == []
 
 
 def test_a_reckless_probe_changes_no_bit_of_the_training():

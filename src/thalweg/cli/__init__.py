@@ -9,7 +9,7 @@ from typing import Annotated
 
 from cyclopts import App, CycloptsError, Parameter
 
-from thalweg.cli import diagnostics
+from thalweg.cli import diagnostics_flags
 from thalweg.cli.flags import RENAMED, devices_of
 from thalweg.cli.selection import ROOT, chosen_runs, one_run
 from thalweg.core.notices import logger
@@ -66,7 +66,7 @@ def train(
         # Absolute, since training changes the directory.
         resume = str(one_run(resume, job.parent / root).absolute())
 
-    from thalweg.cli.launch import train_all
+    from thalweg.cli.train_command import train_all
 
     return 0 if train_all(job, experiments, resume or not fresh) else 1
 
@@ -89,7 +89,7 @@ def runs(
         filters: Such as status=finished or 'val/loss<0.3'. Repeat it for several.
         json: Print JSON, with every field.
     """
-    from thalweg.cli.views import list_runs
+    from thalweg.cli.inspect_commands import list_runs
 
     list_runs(root, sort=sort, reverse=reverse, filters=filters, as_json=json)
 
@@ -103,7 +103,7 @@ def show(run: str, /, *, root: Path = ROOT, json: bool = False) -> None:
         root: The folder that holds the runs.
         json: Print JSON.
     """
-    from thalweg.cli.views import show_run
+    from thalweg.cli.inspect_commands import show_run
 
     show_run(one_run(run, root), as_json=json)
 
@@ -117,7 +117,7 @@ def diff(first: str, second: str, /, *, root: Path = ROOT) -> None:
         second: Another.
         root: The folder that holds the runs.
     """
-    from thalweg.cli.views import diff_runs
+    from thalweg.cli.inspect_commands import diff_runs
 
     diff_runs(one_run(first, root), one_run(second, root))
 
@@ -132,7 +132,7 @@ def verify(*runs: str, root: Path = ROOT) -> int:
     """
     folders = chosen_runs(runs, root)
 
-    from thalweg.cli.maintenance import verify_runs
+    from thalweg.cli.maintenance_commands import verify_runs
 
     return 0 if verify_runs(folders) else 1
 
@@ -158,7 +158,7 @@ def clean(
     """
     folders = chosen_runs(runs, root)
 
-    from thalweg.cli.maintenance import clean_runs
+    from thalweg.cli.maintenance_commands import clean_runs
 
     asked = {"checkpoints": checkpoints, "snapshots": snapshots}
     kinds = [kind for kind in asked if asked[kind]]
@@ -186,13 +186,13 @@ def sync(
         raise ValueError("--experiment names an experiment in MLflow, so it needs --mlflow URI.")
     folders = chosen_runs(runs, root)
 
-    from thalweg.cli.maintenance import sync_runs
+    from thalweg.cli.maintenance_commands import sync_runs
 
     sent = sync_runs(folders, mlflow=mlflow, experiment=experiment, tensorboard=tensorboard)
     return 0 if sent else 1
 
 
-for _command in (diagnostics.landscape, diagnostics.diagnose, diagnostics.report):
+for _command in (diagnostics_flags.landscape, diagnostics_flags.diagnose, diagnostics_flags.report):
     app.command(_command)
 
 
@@ -203,7 +203,7 @@ def demo(*, root: Path = ROOT) -> None:
     Args:
         root: The folder that holds the runs.
     """
-    from thalweg.cli.digits import run_demo
+    from thalweg.cli.demo_command import run_demo
 
     run_demo(root)
 

@@ -19,7 +19,7 @@ CALLS = ("model", "loss", "data")
 _WORDS = {"true": True, "false": False}
 _NUMBER = re.compile(r"[+-]?(\d+\.\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
 # tomllib's time and memory grow with the square of a dotted key's length.
-_ENDLESS_KEY = re.compile(r"(?:\.[^.,=\n]{1,100}){200}")
+_OVERLONG_KEY = re.compile(r"(?:\.[^.,=\n]{1,100}){200}")
 
 
 class JobError(ValueError):
@@ -111,7 +111,7 @@ def _decoded(content: bytes) -> str:
 
 def _parsed(text: str) -> Table:
     try:
-        if not _ENDLESS_KEY.search(text) and _depth(table := tomllib.loads(text)) <= DEEPEST:
+        if not _OVERLONG_KEY.search(text) and _depth(table := tomllib.loads(text)) <= DEEPEST:
             return table
     except RecursionError:
         pass

@@ -8,7 +8,7 @@ from thalweg.core.checks import unknown
 ROOT = Path("runs")
 
 # A run that has lost its run.json is still a run, and `verify` has to say so.
-_SIGNS = ("run.json", "metrics.jsonl")
+_RUN_FILES = ("run.json", "metrics.jsonl")
 
 
 def runs_in(root: Path) -> list[Path]:
@@ -50,6 +50,6 @@ def chosen_runs(names: Sequence[str], root: Path) -> dict[Path, bool]:
 def is_run(folder: Path) -> bool:
     """Tell whether a folder holds a run, whole or damaged."""
     try:
-        return any((folder / sign).is_file() for sign in _SIGNS)
+        return any((folder / sign).is_file() for sign in _RUN_FILES)
     except PermissionError:  # such as lost+found
         return False

@@ -38,7 +38,7 @@ def resolve(reference: object, key: str) -> Any:
 
 
 @contextmanager
-def beside(job: Path | None) -> Iterator[None]:
+def in_job_folder(job: Path | None) -> Iterator[None]:
     """Work as a script in the job file's folder would, or without one, in the present folder.
 
     So relative paths work in the user's code too, and stay relative in the fingerprint.

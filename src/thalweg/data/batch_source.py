@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader
 
 from thalweg.core.fingerprint import generators_in
 from thalweg.core.seeding import RNGState
-from thalweg.data.sharing import Share
+from thalweg.data.sharding import BatchShard
 from thalweg.parallel.context import DistContext
-from thalweg.parallel.lockstep import in_step
+from thalweg.parallel.lockstep import in_lockstep
 
 Watch = Callable[[Iterable[Any]], Iterable[Any]]
 
@@ -30,12 +30,12 @@ class BatchSource(ABC):
     divides_itself = False
 
     def __init__(
-        self, loader: DataLoader[Any], seed: int, name: str, ranks: DistContext, share: Share
+        self, loader: DataLoader[Any], seed: int, name: str, ranks: DistContext, shard: BatchShard
     ) -> None:
         self.loader = loader
-        self.rng = RNGState(held=generators_in(self._users()))
+        self.rng = RNGState(held=generators_in(self._rng_holders()))
         self._seed, self._name = seed, name
-        self._ranks, self._share = ranks, share
+        self._ranks, self._shard = ranks, shard
         self._is_settled = ranks.size == 1
         try:
             self.length: int | None = len(loader)
@@ -55,13 +55,13 @@ class BatchSource(ABC):
         self.settle()
         empty = start == 0
         with closing(self._read(epoch, start, stop)) as batches:
-            for batch in in_step(watch(batches), self._ranks):
+            for batch in in_lockstep(watch(batches), self._ranks):
                 empty = False
                 yield batch
         if empty:
             raise self._empty()
 
-    def unnoticed(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def preserving_rng(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Pass on what `read` yields, putting the random streams back after each batch."""
         while True:
             with self.rng.preserved():
@@ -80,7 +80,7 @@ class BatchSource(ABC):
         """Find out how the ranks divide the data, which may load a batch and change `length`."""
         if not self._is_settled:
             self._is_settled = True
-            self._divide()
+            self._detect_sharding()
 
     def replays(self, epoch: int, start: int) -> bool:
         """Tell whether reading from there would load the batches before it, and pass them over."""
@@ -99,12 +99,12 @@ class BatchSource(ABC):
     def close(self) -> None:  # noqa: B027
         """End persistent workers now. The garbage collector would wait seconds for each."""
 
-    def _users(self) -> Any:
+    def _rng_holders(self) -> Any:
         """Return the user's objects that load samples, and may hold random generators."""
         return self.loader.dataset, self.loader.collate_fn
 
     @abstractmethod
-    def _divide(self) -> None: ...
+    def _detect_sharding(self) -> None: ...
 
     @abstractmethod
     def _read(self, epoch: int, start: int, stop: int | None) -> Generator[Any]: ...

@@ -14,7 +14,7 @@ from thalweg.core.notices import warn
 from thalweg.data.batch_source import Watch
 from thalweg.data.selection import batch_source_for
 from thalweg.parallel.context import ALONE, DistContext
-from thalweg.parallel.lockstep import in_step
+from thalweg.parallel.lockstep import in_lockstep
 
 Data = DataLoader[Any] | Sequence[Any]
 
@@ -59,11 +59,13 @@ class EvalData:
         """Yield this rank's batches. `watch` is as for `BatchSource.read`."""
         if self._source is None:
             own = islice(self.data, self._ranks.rank, None, self._ranks.size)
-            yield from in_step(watch(map(clone, own)), self._ranks)  # the model may work in place
+            yield from in_lockstep(
+                watch(map(clone, own)), self._ranks
+            )  # the model may work in place
             return
         try:
             with closing(self._source.read(0, watch=watch)) as batches:
-                yield from self._source.unnoticed(batches)
+                yield from self._source.preserving_rng(batches)
         finally:
             self._source.rewind()
 
@@ -97,7 +99,7 @@ def draw_samples(data: Data, samples: int, seed: int) -> list[Any]:
     """Return batches that hold at most `samples` samples between them."""
     drawn: list[Any] = []
     room = samples
-    with EvalData(_scattered(data, samples, seed), seed=seed).once() as batches:
+    with EvalData(_random_subset(data, samples, seed), seed=seed).once() as batches:
         for batch in batches:
             size = sample_count(batch) or 1
             if size <= room:
@@ -115,7 +117,7 @@ def draw_samples(data: Data, samples: int, seed: int) -> list[Any]:
     return drawn
 
 
-def _scattered(data: Data, samples: int, seed: int) -> Data:
+def _random_subset(data: Data, samples: int, seed: int) -> Data:
     """Pick from all over an unshuffled loader, whose start may hold a single class."""
     if type(data) is not DataLoader or type(data.sampler) is not SequentialSampler:
         return data

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.utils import data
 
 from thalweg.core.seeding import RNGState
-from thalweg.data.sharing import Share
-from thalweg.data.workers import Source, one_thread
+from thalweg.data.sharding import BatchShard
+from thalweg.data.workers import WorkerDataset, one_thread
 from thalweg.parallel.context import DistContext
-from thalweg.parallel.lockstep import NOTHING
+from thalweg.parallel.lockstep import NO_BATCH
 
 
 class Key(NamedTuple):
@@ -21,28 +21,28 @@ class Key(NamedTuple):
     position: int
 
 
-def announce_epoch(epoch: int, *listeners: Any) -> None:
+def set_epoch_on(epoch: int, *targets: Any) -> None:
     """Call `set_epoch` on the samplers and datasets that have it."""
-    for listener in listeners:
-        if hasattr(listener, "set_epoch"):
-            listener.set_epoch(epoch)
+    for target in targets:
+        if hasattr(target, "set_epoch"):
+            target.set_epoch(epoch)
 
 
-class Fetcher(Source, data.Dataset[Any]):
+class Fetcher(WorkerDataset, data.Dataset[Any]):
     """A dataset of whole batches. Its index is a key for the random streams, and the indices."""
 
-    def __init__(self, loader: data.DataLoader[Any], rng: RNGState, share: Share) -> None:
-        super().__init__(loader, rng, share)
+    def __init__(self, loader: data.DataLoader[Any], rng: RNGState, shard: BatchShard) -> None:
+        super().__init__(loader, rng, shard)
         self._batched = loader.batch_sampler is not None
-        self._salt = DistContext(rank=share.rank).salt
+        self._salt = DistContext(rank=shard.rank).salt
         self._epoch: int | None = None
         stacks = self._batched and self._collate is data.default_collate
         self._columns = _columns(self._dataset) if stacks else None
 
     def __getitem__(self, request: tuple[Key, Any]) -> Any:
         key, indices = request
-        if self._batched and (indices := self._share.of(indices)) is NOTHING:
-            return NOTHING
+        if self._batched and (indices := self._shard.of(indices)) is NO_BATCH:
+            return NO_BATCH
         if self._columns is not None:
             tensors, rows = self._columns
             chosen = rows[torch.as_tensor(indices, dtype=torch.long)]
@@ -50,12 +50,12 @@ class Fetcher(Source, data.Dataset[Any]):
         if key.epoch != self._epoch:  # here, so that persistent workers hear of it too
             self._epoch = key.epoch
             self._rng.seed(key.seed, "epoch", key.epoch)
-            announce_epoch(key.epoch, self._dataset)
+            set_epoch_on(key.epoch, self._dataset)
         # An item that is a whole batch must come out alike on all ranks, which then cut it.
         self._rng.seed("batch", *key, *(self._salt if self._batched else ()))
         with one_thread():
             if not self._batched:
-                return self._share.of_collated(self._collate(self._dataset[indices]))
+                return self._shard.of_collated(self._collate(self._dataset[indices]))
             if fetch_all := getattr(self._dataset, "__getitems__", None):
                 return self._collate(fetch_all(indices))
             return self._collate([self._dataset[index] for index in indices])

@@ -6,7 +6,7 @@ from typing import Any
 
 from thalweg.data.batch_source import BatchSource
 from thalweg.data.fetching import Fetcher, Key
-from thalweg.data.order import Order
+from thalweg.data.sampler_order import SamplerOrder
 from thalweg.data.workers import end_workers, loader_of
 
 
@@ -15,9 +15,9 @@ class IndexedSource(BatchSource):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._order = Order(self.loader, self._seed)
+        self._order = SamplerOrder(self.loader, self._seed)
         self._requests = _Requests()
-        self._fetcher = Fetcher(self.loader, self.rng, self._share)
+        self._fetcher = Fetcher(self.loader, self.rng, self._shard)
         self._batches = None  # with nothing to do, a DataLoader would only slow small steps
         if self.loader.num_workers or self.loader.pin_memory:
             self._batches = loader_of(self._fetcher, self.loader, self._seed, self._requests)
@@ -28,7 +28,7 @@ class IndexedSource(BatchSource):
     def close(self) -> None:
         end_workers(self._batches)
 
-    def _divide(self) -> None:
+    def _detect_sharding(self) -> None:
         if self._ranks_differ_in([*islice(self._order.batches(0, 0), 1)]):
             raise self._sampler_divides()
 

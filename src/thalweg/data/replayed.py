@@ -11,8 +11,8 @@ from torch.utils.data import DistributedSampler
 from thalweg.core import torch_compat
 from thalweg.core.notices import logger
 from thalweg.data.batch_source import BatchSource
-from thalweg.data.fetching import Key, announce_epoch
-from thalweg.data.sharing import WHOLE
+from thalweg.data.fetching import Key, set_epoch_on
+from thalweg.data.sharding import UNSHARDED
 
 
 class ReplayedSource(BatchSource):
@@ -29,17 +29,17 @@ class ReplayedSource(BatchSource):
                 "each epoch: persistent ones would keep random streams that no checkpoint holds."
             )
 
-    def _users(self) -> Any:
+    def _rng_holders(self) -> Any:
         return self.loader, self.loader.generator
 
-    def _divide(self) -> None:
+    def _detect_sharding(self) -> None:
         sampler = getattr(self.loader.batch_sampler, "sampler", self.loader.sampler)
         if isinstance(sampler, DistributedSampler) and self._ranks_differ_in(sampler.rank):
             raise self._sampler_divides()  # it repeats samples to fill the last round
-        share, self._share = self._share, WHOLE
+        shard, self._shard = self._shard, UNSHARDED
         with closing(self._read(0, 0, 1)) as batches:
             if not self._ranks_differ_in([*batches]):
-                self._share = share
+                self._shard = shard
                 return
         self.divides_itself = True
         lengths = self._ranks.gather(self.length)
@@ -53,7 +53,7 @@ class ReplayedSource(BatchSource):
         loader = copy.copy(self.loader)
         torch_compat.forget_workers(loader)
         self.rng.seed(self._seed, "epoch", epoch)
-        announce_epoch(epoch, loader.sampler, loader.dataset)
+        set_epoch_on(epoch, loader.sampler, loader.dataset)
         batches = iter(loader)
         for position in islice(count(), stop):
             # Ranks start alike, since a loader may shuffle all samples before it takes its own.
@@ -64,4 +64,4 @@ class ReplayedSource(BatchSource):
             except StopIteration:
                 return
             if position >= start:
-                yield self._share.of_collated(batch)
+                yield self._shard.of_collated(batch)

@@ -41,7 +41,7 @@ class ResumableLoader:
 
     def __iter__(self) -> Iterator[Any]:
         with closing(self._source.read(self.epoch, self.batch)) as batches:
-            for batch in self._source.unnoticed(batches):
+            for batch in self._source.preserving_rng(batches):
                 self.batch += 1
                 yield batch
         self.epoch, self.batch = self.epoch + 1, 0

@@ -8,7 +8,7 @@ from thalweg.core import torch_compat
 from thalweg.data.batch_source import BatchSource
 from thalweg.data.indexed import IndexedSource
 from thalweg.data.replayed import ReplayedSource
-from thalweg.data.sharing import Share
+from thalweg.data.sharding import BatchShard
 from thalweg.data.streamed import StreamedSource
 from thalweg.parallel.context import ALONE, DistContext
 
@@ -24,7 +24,7 @@ def batch_source_for(
     """
     if not isinstance(loader, DataLoader):
         raise TypeError(
-            f"{name} must be a DataLoader, got {type(loader).__name__}. {_way_out(loader, name)}"
+            f"{name} must be a DataLoader, got {type(loader).__name__}. {_wrapping_hint(loader, name)}"
         )
     if not loader.in_order:
         raise ValueError(
@@ -34,13 +34,13 @@ def batch_source_for(
     methods = [name for name in torch_compat.LOADER_ITERATION if hasattr(DataLoader, name)]
     custom = any(getattr(type(loader), m) is not getattr(DataLoader, m) for m in methods)
     kind = StreamedSource if isinstance(loader.dataset, IterableDataset) else IndexedSource
-    arguments = loader, seed, name, ranks, Share(ranks.rank, ranks.size, least)
+    arguments = loader, seed, name, ranks, BatchShard(ranks.rank, ranks.size, least)
     if custom or isinstance(loader.dataset, IterDataPipe):  # which DataLoader itself shards
         return ReplayedSource(*arguments)
     return kind(*arguments)
 
 
-def _way_out(given: object, name: str) -> str:
+def _wrapping_hint(given: object, name: str) -> str:
     if isinstance(given, Mapping):
         return "Pass a single one. tw.evaluate can measure others afterwards."
     if isinstance(given, Dataset) or hasattr(given, "__getitem__"):

@@ -14,9 +14,9 @@ from thalweg.core import tensor_files
 from thalweg.core.notices import logger
 from thalweg.core.seeding import RNGState
 from thalweg.data.batch_source import BatchSource
-from thalweg.data.fetching import Key, announce_epoch
-from thalweg.data.sharing import Share
-from thalweg.data.workers import Source, end_workers, loader_of, one_thread
+from thalweg.data.fetching import Key, set_epoch_on
+from thalweg.data.sharding import BatchShard
+from thalweg.data.workers import WorkerDataset, end_workers, loader_of, one_thread
 
 # How far one worker is: the "epoch", the "batches" that were full, the dataset's "state" and the
 # "held" generators after the last of those, and whether a shorter one has "ended" the epoch.
@@ -25,14 +25,14 @@ Cursor = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class _Division:
+class _Sharding:
     """Either all ranks read the same samples and keep a share, or each reads some of its own.
 
     Attributes:
         reading: The end of the random keys for reading samples, as `collating` is for the rest.
     """
 
-    share: Share
+    shard: BatchShard
     batch_size: int | None
     reading: tuple[int | str, ...] = ()
     collating: tuple[int | str, ...] = ()
@@ -43,23 +43,23 @@ class StreamedSource(BatchSource):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._division = _Division(self._share, self.loader.batch_size, (), self._ranks.salt)
+        self._sharding = _Sharding(self._shard, self.loader.batch_size, (), self._ranks.salt)
         self._initial = _storable_state(self.loader.dataset)
-        self._place: dict[str, Any] | None = None
+        self._progress: dict[str, Any] | None = None
         self._running: data.DataLoader[Any] | None = None  # with its persistent workers
         self._latest: data.DataLoader[Any] | None = None
         self._exhausted: int | None = None  # the epoch at whose end the live datasets stand
 
     def replays(self, epoch: int, start: int) -> bool:
-        return start > 0 and self._place is None
+        return start > 0 and self._progress is None
 
     def state_dict(self) -> dict[str, Any] | None:
-        return self._place
+        return self._progress
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         self.settle()
         fits = state is not None and self._initial is not None and state["layout"] == self._layout
-        self._place, self._exhausted = state if fits else None, None
+        self._progress, self._exhausted = state if fits else None, None
 
     def rewind(self) -> None:
         if self._initial is not None and not self.loader.num_workers:
@@ -73,22 +73,22 @@ class StreamedSource(BatchSource):
     def _layout(self) -> list[int]:
         return [self.loader.num_workers, self._ranks.size if self.divides_itself else 1]
 
-    def _divide(self) -> None:
-        shared, size = self._division, self.loader.batch_size
-        whole = replace(self._share, size=1)
-        self._division = _Division(whole, size)
+    def _detect_sharding(self) -> None:
+        shared, size = self._sharding, self.loader.batch_size
+        whole = replace(self._shard, size=1)
+        self._sharding = _Sharding(whole, size)
         with closing(self._read(0, 0, 1)) as batches:
             differ = self._ranks_differ_in([*batches])
-        self._division, self._running = shared, None
+        self._sharding, self._running = shared, None
         if not differ:
             return
-        if size is not None and size < self._share.size * self._share.least:
+        if size is not None and size < self._shard.size * self._shard.least:
             raise ValueError(
                 f"The {self._name} dataset gives each rank samples of its own, and batch_size="
-                f"{size}, which is the global batch, is too small for {self._share.size} ranks."
+                f"{size}, which is the global batch, is too small for {self._shard.size} ranks."
             )
-        own = None if size is None else len(range(size)[self._share.rows(size)])
-        self._division = _Division(whole, own, self._ranks.salt, self._ranks.salt)
+        own = None if size is None else len(range(size)[self._shard.rows(size)])
+        self._sharding = _Sharding(whole, own, self._ranks.salt, self._ranks.salt)
         self.divides_itself = True
         self.length = None  # its len() may be a rank's or all's
         logger.info(
@@ -98,13 +98,13 @@ class StreamedSource(BatchSource):
 
     def _read(self, epoch: int, start: int, stop: int | None) -> Generator[Any]:
         if (epoch, start) == (0, 0):
-            self._place = None
-        position = 0 if self._place is None else start
+            self._progress = None
+        position = 0 if self._progress is None else start
         batches, cursors = self._begin(epoch)
         for worker, cursor, batch in islice(batches, None if stop is None else stop - position):
             if cursor is not None:
                 cursors = cursors | {worker: cursor}
-                self._place = {"layout": self._layout, "cursors": cursors, "worker": worker}
+                self._progress = {"layout": self._layout, "cursors": cursors, "worker": worker}
             position += 1
             if position > start:
                 yield batch
@@ -112,7 +112,7 @@ class StreamedSource(BatchSource):
 
     def _begin(self, epoch: int) -> tuple[Iterator[Any], dict[int, Cursor]]:
         """Start the workers, and return their batches with the cursors that they start from."""
-        loader, place = self.loader, self._place or {"cursors": {}}
+        loader, place = self.loader, self._progress or {"cursors": {}}
         cursors: dict[int, Cursor] = place["cursors"]
         midway = any(cursor["epoch"] == epoch for cursor in cursors.values())
         if loader.num_workers and not loader.persistent_workers:  # each epoch has new copies
@@ -125,7 +125,7 @@ class StreamedSource(BatchSource):
         turn = (place["worker"] + 1) % max(loader.num_workers, 1) if midway else 0
         if running is None:
             given = {} if is_live and not loader.num_workers else cursors
-            reader = _Reader(loader, self.rng, self._division, self._seed, self._initial)
+            reader = _Reader(loader, self.rng, self._sharding, self._seed, self._initial)
             reader.cursors, reader.turn = dict(given), turn
             end_workers(self._latest)
             self._latest = running = loader_of(reader, loader, self._seed)
@@ -134,19 +134,19 @@ class StreamedSource(BatchSource):
         return iter(running), cursors
 
 
-class _Reader(Source, data.IterableDataset[Any]):
+class _Reader(WorkerDataset, data.IterableDataset[Any]):
     """Yields whole batches, each with its worker and that worker's cursor."""
 
     def __init__(
         self,
         loader: data.DataLoader[Any],
         rng: RNGState,
-        division: _Division,
+        sharding: _Sharding,
         seed: int,
         initial: Any,
     ) -> None:
-        super().__init__(loader, rng, division.share)
-        self._division, self._seed, self._initial = division, seed, initial
+        super().__init__(loader, rng, sharding.shard)
+        self._sharding, self._seed, self._initial = sharding, seed, initial
         self._drop_last, self._workers = loader.drop_last, loader.num_workers
         self._worker = 0
         self.cursors: dict[int, Cursor] = {}
@@ -179,11 +179,11 @@ class _Reader(Source, data.IterableDataset[Any]):
     def _batches(self, epoch: int, cursor: Cursor | None) -> Iterator[Any]:
         # Held generators run on alike everywhere: they may shuffle what is then dealt out.
         self._rng.seed(self._seed, "epoch", epoch)
-        announce_epoch(epoch, self._dataset)
+        set_epoch_on(epoch, self._dataset)
         if cursor is not None:
             _load(self._dataset, cursor["state"])
             self._rng.load_held(cursor["held"])
-        has_ended, size = bool(cursor and cursor["ended"]), self._division.batch_size
+        has_ended, size = bool(cursor and cursor["ended"]), self._sharding.batch_size
         cursor, samples = cursor or self._cursor(epoch, 0), iter(self._dataset)
         for number in count(cursor["batches"] if cursor else 0):
             self._seed_batch(epoch, number)
@@ -201,15 +201,15 @@ class _Reader(Source, data.IterableDataset[Any]):
 
     def _seed_batch(self, epoch: int, number: int) -> None:
         # Ranks start alike, since a dataset may shuffle all samples before it takes its own.
-        salt = self._division.reading if number else ()
+        salt = self._sharding.reading if number else ()
         worker = ("worker", self._worker) if self._worker else ()
         self._rng.seed_globals("batch", *Key(self._seed, epoch, number), *worker, *salt)
 
     def _collated(self, chunk: list[Any], key: Key) -> Any:
-        if self._division.batch_size is None:
-            return self._share.of_collated(self._collate(chunk[0]))
-        own = self._share.of(chunk)
-        if salt := self._division.collating:  # samples may be drawn alike, but masks must not be
+        if self._sharding.batch_size is None:
+            return self._shard.of_collated(self._collate(chunk[0]))
+        own = self._shard.of(chunk)
+        if salt := self._sharding.collating:  # samples may be drawn alike, but masks must not be
             self._rng.seed_globals("collate", *key, self._worker, *salt)
         return self._collate(own) if isinstance(own, list) else own
 

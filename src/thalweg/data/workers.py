@@ -13,32 +13,32 @@ from torch.utils import data
 
 from thalweg.core import torch_compat
 from thalweg.core.seeding import RNGState
-from thalweg.data.sharing import Share
+from thalweg.data.sharding import BatchShard
 
 _POLL = 1.0  # seconds between a worker's looks at the process that it loads for
 
 
-class Source:
+class WorkerDataset:
     """The user's dataset and functions, as a worker gets them."""
 
-    def __init__(self, loader: data.DataLoader[Any], rng: RNGState, share: Share) -> None:
+    def __init__(self, loader: data.DataLoader[Any], rng: RNGState, shard: BatchShard) -> None:
         self._dataset: Any = loader.dataset
         self._collate = loader.collate_fn
         self._worker_init = loader.worker_init_fn
-        self._rng, self._share = rng, share
+        self._rng, self._shard = rng, shard
         self._owner = os.getpid()
-        self._is_shipped = share.rank > 0
+        self._is_remote = shard.rank > 0
 
     def start_worker(self, worker: int) -> None:
         """Show the user's code its own dataset in `get_worker_info()`, and run its set-up."""
-        threading.Thread(target=_end_with, args=(self._owner,), daemon=True).start()
+        threading.Thread(target=_exit_with_owner, args=(self._owner,), daemon=True).start()
         for name, value in {"dataset": self._dataset, "id": worker}.items():
             object.__setattr__(data.get_worker_info(), name, value)
         if self._worker_init is not None:
             self._worker_init(worker)
 
     def __getstate__(self) -> Any:
-        if not self._is_shipped:
+        if not self._is_remote:
             return vars(self)
         from thalweg.parallel.pickling import dumps  # a spawned worker cannot import such classes
 
@@ -87,7 +87,7 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _end_with(owner: int) -> None:
+def _exit_with_owner(owner: int) -> None:
     """Torch's own watch misses a parent that dies early, and waits for ever on a full pipe."""
     parent = os.getppid()
     with suppress(ProcessLookupError):

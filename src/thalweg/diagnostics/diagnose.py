@@ -13,10 +13,17 @@ from thalweg.data.eval_data import Data
 from thalweg.diagnostics.curvature.results import Spectrum
 from thalweg.diagnostics.landscape.lines import Line
 from thalweg.diagnostics.landscape.result import Landscape
-from thalweg.diagnostics.landscape.study import digest_of
-from thalweg.diagnostics.landscape.waypoints import NoPlaneError
-from thalweg.diagnostics.parts import INAPPLICABLE, USUAL, Options, Part, Subject, parts_of
-from thalweg.diagnostics.stored import Result, Stored
+from thalweg.diagnostics.landscape.session import measurement_key
+from thalweg.diagnostics.landscape.trajectory import NoPlaneError
+from thalweg.diagnostics.parts import (
+    DEFAULT_PARTS,
+    INAPPLICABLE,
+    Options,
+    Part,
+    TrainedModel,
+    parts_of,
+)
+from thalweg.diagnostics.store import DiagnosticsStore, Result
 from thalweg.parallel.context import DistContext
 from thalweg.parallel.devices import Devices
 from thalweg.parallel.launch import launch
@@ -29,7 +36,7 @@ def diagnose(
     loss: Loss,
     data: Data,
     *,
-    parts: Sequence[str] = USUAL,
+    parts: Sequence[str] = DEFAULT_PARTS,
     planes: Mapping[str, Any] | None = None,
     lines: Mapping[str, Any] | None = None,
     size: int = 41,
@@ -87,24 +94,24 @@ def diagnose(
         layer=layer,
         progress=progress,
     )
-    subject = Subject(run.model, loss, along=run, snapshots=run.snapshots)
-    wanted = parts_of(subject, data, options, parts, planes or {}, lines or {})
+    trained = TrainedModel(run.model, loss, along=run, snapshots=run.snapshots)
+    wanted = parts_of(trained, data, options, parts, planes or {}, lines or {})
     with models.keeping_weights(run.model):
         RunDirectory(run.path).load_latest(run.model)
-        return measure(subject, wanted, Stored(run.path), devices)
+        return measure(trained, wanted, DiagnosticsStore(run.path), devices)
 
 
 def measure(
-    subject: Subject, parts: Sequence[Part], stored: Stored, devices: Devices
+    trained: TrainedModel, parts: Sequence[Part], store: DiagnosticsStore, devices: Devices
 ) -> dict[str, Result]:
     """Return each part that applies, from the store or else freshly measured into it."""
-    return launch(devices, partial(_measure_all, subject, parts, stored))
+    return launch(devices, partial(_measure_all, trained, parts, store))
 
 
 def _measure_all(
-    subject: Subject, parts: Sequence[Part], stored: Stored, ranks: DistContext
+    trained: TrainedModel, parts: Sequence[Part], store: DiagnosticsStore, ranks: DistContext
 ) -> dict[str, Result]:
-    found = {part.key: _Task(subject, part, stored, ranks).result() for part in parts}
+    found = {part.key: _Task(trained, part, store, ranks).result() for part in parts}
     return {key: result for key, result in found.items() if result is not None}
 
 
@@ -112,9 +119,9 @@ def _measure_all(
 class _Task:
     """One part, as one rank sees it. The first decides what is left to do, and alone writes."""
 
-    subject: Subject
+    trained: TrainedModel
     part: Part
-    stored: Stored
+    store: DiagnosticsStore
     ranks: DistContext
 
     def result(self) -> Result | None:
@@ -122,7 +129,7 @@ class _Task:
         try:
             inputs, is_stored = ranks.on_rank_zero(self._look_up)
             if is_stored:
-                return self.stored.get(part.kind, part.name)
+                return self.store.get(part.kind, part.name)
             found = self._compute()
         except INAPPLICABLE as error:
             logger.info(f"{part.title} is left out. {error}")
@@ -133,14 +140,14 @@ class _Task:
         return found
 
     def _look_up(self) -> tuple[str, bool]:
-        subject, part = self.subject, self.part
+        trained, part = self.trained, self.part
         given = part.inputs if part.plan is None else (part.inputs, part.plan().identity)
-        with modes.evaluating(subject.model):
-            inputs = digest_of(subject.model, subject.loss, given)
-        entry = self.stored.entry(part.kind, part.name)
+        with modes.evaluating(trained.model):
+            inputs = measurement_key(trained.model, trained.loss, given)
+        entry = self.store.entry(part.kind, part.name)
         # Once the snapshots have been cleaned away, what was made from them is all that is left.
-        current = entry.get("inputs") == inputs and subject.step in (None, entry.get("step"))
-        return inputs, current and self.stored.get(part.kind, part.name) is not None
+        current = entry.get("inputs") == inputs and trained.step in (None, entry.get("step"))
+        return inputs, current and self.store.get(part.kind, part.name) is not None
 
     def _compute(self) -> Result:
         part, ranks = self.part, self.ranks
@@ -148,20 +155,20 @@ class _Task:
             return ranks.on_rank_zero(partial(part.compute, devices=ranks.device))
         # Without devices, a landscape shares its points among the ranks that are there already.
         devices = ranks.device if ranks.size == 1 else None
-        return part.compute(devices=devices, store=self.stored.unfinished(part.kind, part.name))
+        return part.compute(devices=devices, store=self.store.unfinished(part.kind, part.name))
 
     def _note(self, error: Exception) -> None:
         kind, name = self.part.kind, self.part.name
-        cleaned = isinstance(error, NoPlaneError) and not self.subject.snapshots
-        if cleaned and self.stored.path(kind, name).is_file():
+        cleaned = isinstance(error, NoPlaneError) and not self.trained.snapshots
+        if cleaned and self.store.path(kind, name).is_file():
             logger.info("The stored one stays, since it cannot be measured again.")
         else:
-            self.stored.put(kind, name, None, note=str(error))
+            self.store.put(kind, name, None, note=str(error))
 
     def _store(self, result: Result, inputs: str) -> None:
         kind, name = self.part.kind, self.part.name
-        self.stored.put(kind, name, result, inputs=inputs, step=self.subject.step)
-        if (points := self.stored.unfinished(kind, name)).exists():
+        self.store.put(kind, name, result, inputs=inputs, step=self.trained.step)
+        if (points := self.store.unfinished(kind, name)).exists():
             files.remove(points)
 
 

@@ -12,19 +12,19 @@ from thalweg.core.checks import check_int, known_name, unknown
 from thalweg.core.models import unwrap
 from thalweg.core.objective import Loss, Objective
 from thalweg.data.eval_data import Data, draw_samples
-from thalweg.diagnostics.curvature.graphs import NoCurvatureError
+from thalweg.diagnostics.curvature.double_backward import NoCurvatureError
 from thalweg.diagnostics.curvature.spectrum import spectrum
-from thalweg.diagnostics.embedding.compute import embed
-from thalweg.diagnostics.embedding.tap import NoEmbeddingError, layers_of
+from thalweg.diagnostics.embedding.activation_hook import NoEmbeddingError, layers_of
+from thalweg.diagnostics.embedding.api import embed
 from thalweg.diagnostics.landscape import options as of_landscapes
-from thalweg.diagnostics.landscape.compute import landscape
-from thalweg.diagnostics.landscape.frames import Plan, plan_line, plan_plane
+from thalweg.diagnostics.landscape.api import landscape
+from thalweg.diagnostics.landscape.basis import Plan, plan_line, plan_plane
 from thalweg.diagnostics.landscape.lines import Line, line
 from thalweg.diagnostics.landscape.planes import Hessian
-from thalweg.diagnostics.landscape.waypoints import NoPlaneError
-from thalweg.diagnostics.stored import Result
+from thalweg.diagnostics.landscape.trajectory import NoPlaneError
+from thalweg.diagnostics.store import Result
 
-USUAL = ("pca", "random", "spectrum", "embedding")
+DEFAULT_PARTS = ("pca", "random", "spectrum", "embedding")
 INAPPLICABLE = (NoPlaneError, NoCurvatureError, NoEmbeddingError)
 
 _TITLES = {
@@ -38,7 +38,7 @@ _TITLES = {
 
 
 @dataclass(frozen=True)
-class Subject:
+class TrainedModel:
     """A trained model, and the weights that it passed through.
 
     Attributes:
@@ -111,7 +111,7 @@ class Part:
 
 
 def parts_of(
-    subject: Subject,
+    trained: TrainedModel,
     data: Data,
     options: Options,
     names: Sequence[str],
@@ -120,9 +120,9 @@ def parts_of(
 ) -> list[Part]:
     """Check what is asked for, and draw the samples."""
     names = _checked(names, planes, lines)
-    _check_layer(subject.model, options.layer, names)
-    Objective(subject.loss, "validate")
-    model, loss, seed = subject.model, subject.loss, options.seed
+    _check_layer(trained.model, options.layer, names)
+    Objective(trained.loss, "validate")
+    model, loss, seed = trained.model, trained.loss, options.seed
     batches = draw_samples(data, options.samples, seed)
     of_planes = options.for_planes
     of_lines = {name: value for name, value in of_planes.items() if name != "tolerance"}
@@ -133,17 +133,17 @@ def parts_of(
         title = _TITLES[name]
         if name == "spectrum":
             few = draw_samples(data, min(options.samples, options.spectrum_samples), seed)
-            survey = partial(spectrum, model, loss, few, seed=seed)
-            return Part(name, "", title, survey, (few, seed))
+            of_spectrum = partial(spectrum, model, loss, few, seed=seed)
+            return Part(name, "", title, of_spectrum, (few, seed))
         if name == "embedding":
             settings = options.pick("layer", "samples", "seed")
-            place = partial(embed, model, batches, loss=loss, **settings)
-            return Part(name, "", title, place, (batches, settings))
+            of_samples = partial(embed, model, batches, loss=loss, **settings)
+            return Part(name, "", title, of_samples, (batches, settings))
         if name == "line":
-            walk = partial(_from_start_to_end, subject, on_line)
-            return Part(name, name, title, walk, (batches, of_lines, subject.origin))
-        along = {"pca": subject.along, "random": None, "hessian": Hessian()}[name]
-        inputs = batches, of_planes, subject.origin
+            of_line = partial(_from_start_to_end, trained, on_line)
+            return Part(name, name, title, of_line, (batches, of_lines, trained.origin))
+        along = {"pca": trained.along, "random": None, "hessian": Hessian()}[name]
+        inputs = batches, of_planes, trained.origin
         return Part("landscape", name, title, partial(on_plane, along=along), inputs)
 
     # The user's own come first, so that a mistake in one shows before the rest has been waited for.
@@ -160,10 +160,10 @@ def parts_of(
     return [*parts, *map(built_in, names)]
 
 
-def _from_start_to_end(subject: Subject, on_line: Callable[..., Line], **options: Any) -> Line:
-    if len(subject.snapshots) < 2:
+def _from_start_to_end(trained: TrainedModel, on_line: Callable[..., Line], **options: Any) -> Line:
+    if len(trained.snapshots) < 2:
         raise NoPlaneError("It starts at the first snapshot, but there is none before the last.")
-    return on_line(between=(subject.snapshots[min(subject.snapshots)], subject.model), **options)
+    return on_line(between=(trained.snapshots[min(trained.snapshots)], trained.model), **options)
 
 
 def _checked(parts: Sequence[str], planes: object, lines: object) -> list[str]:

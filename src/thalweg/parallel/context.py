@@ -36,15 +36,15 @@ class DistContext:
     size: int = 1
     device: Devices = None
     cause_of: Callable[[BaseException], BaseException] = lambda error: error
-    _channel: Any = None
-    _spare_channel: Any = None
+    _group: Any = None
+    _thread_group: Any = None
 
     @classmethod
     def connected(cls, device: torch.device) -> "DistContext":
         """Open the channels, once torch's default process group exists."""
-        channel, spare = (dist.new_group(backend="gloo") for _ in range(2))
+        group, thread_group = (dist.new_group(backend="gloo") for _ in range(2))
         rank, size = dist.get_rank(), dist.get_world_size()
-        return cls(rank=rank, size=size, device=device, _channel=channel, _spare_channel=spare)
+        return cls(rank=rank, size=size, device=device, _group=group, _thread_group=thread_group)
 
     @property
     def is_rank_zero(self) -> bool:
@@ -57,7 +57,7 @@ class DistContext:
 
     def for_a_thread(self) -> "DistContext":
         """Return the same ranks on a second channel, for messages beside the main thread's."""
-        return replace(self, _channel=self._spare_channel)
+        return replace(self, _group=self._thread_group)
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, in order."""
@@ -93,53 +93,53 @@ class DistContext:
 
     def copy_from_rank_zero(self, tensors: Iterable[torch.Tensor]) -> None:
         """Overwrite dense tensors of one device with the first rank's. Small ones travel as one."""
-        for bundle in _bundles(tensors) if self.size > 1 else ():
-            flat = torch.cat([tensor.reshape(-1) for tensor in bundle])
-            dist.broadcast(flat.view(torch.uint8), 0, group=self._channel if flat.is_cpu else None)
-            for tensor, part in zip(bundle, flat.split([t.numel() for t in bundle]), strict=True):
+        for bucket in _buckets(tensors) if self.size > 1 else ():
+            flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+            dist.broadcast(flat.view(torch.uint8), 0, group=self._group if flat.is_cpu else None)
+            for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
                 tensor.copy_(part.view(tensor.shape))
 
     @contextmanager
     def working(self) -> Iterator[None]:
         """Let calls within the block share their work among these ranks. Only the first speaks."""
-        with _presenting(self), muted(not self.is_rank_zero):
+        with _as_current(self), muted(not self.is_rank_zero):
             yield
 
     def _all_gather(self, message: bytes, length: int) -> list[torch.Tensor]:
         slots = [torch.empty(length, dtype=torch.uint8, device="cpu") for _ in range(self.size)]
-        dist.all_gather(slots, _slot(message, length), group=self._channel)
+        dist.all_gather(slots, _slot(message, length), group=self._group)
         return slots
 
     def _broadcast(self, message: bytes, length: int, source: int) -> torch.Tensor:
         slot = _slot(message, length)
-        dist.broadcast(slot, source, group=self._channel)
+        dist.broadcast(slot, source, group=self._group)
         return slot
 
 
 ALONE = DistContext()
-_PRESENT: ContextVar[DistContext | None] = ContextVar("ranks", default=None)
+_CURRENT: ContextVar[DistContext | None] = ContextVar("ranks", default=None)
 
 
 def present() -> DistContext | None:
     """Return the ranks whose `working` block this is, if any."""
-    return _PRESENT.get()
+    return _CURRENT.get()
 
 
 def apart() -> AbstractContextManager[None]:
     """Have calls within the block work alone, such as those that a hook makes on one rank."""
-    return _presenting(ALONE)
+    return _as_current(ALONE)
 
 
 @contextmanager
-def _presenting(ranks: DistContext) -> Iterator[None]:
-    token = _PRESENT.set(ranks)
+def _as_current(ranks: DistContext) -> Iterator[None]:
+    token = _CURRENT.set(ranks)
     try:
         yield
     finally:
-        _PRESENT.reset(token)
+        _CURRENT.reset(token)
 
 
-def _bundles(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+def _buckets(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     dense = [tensor.data for tensor in tensors if tensor.layout is torch.strided and tensor.numel()]
     for dtype in dict.fromkeys(tensor.dtype for tensor in dense):
         alike = [tensor for tensor in dense if tensor.dtype == dtype]

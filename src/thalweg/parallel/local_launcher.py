@@ -24,7 +24,9 @@ from thalweg.parallel.context import DistContext
 from thalweg.parallel.worker import Failure, WorkerConfig
 
 _POLL = 0.05  # seconds, as are the next two
-_NEWS = 2.0  # by which a rank's end may show in a broken connection before its process has ended
+_EXIT_DELAY = (
+    2.0  # by which a rank's end may show in a broken connection before its process has ended
+)
 _GRACE = 3.0  # for the first rank to notice by itself
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _ABORTING = threading.Lock()
@@ -81,7 +83,7 @@ class LocalLauncher:
 
     def _start(self) -> DistContext:
         stack, size, threads = self._stack, len(self._devices), torch.get_num_threads()
-        parcel = pickling.packed(self._work)
+        payload = pickling.packed(self._work)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="thalweg-")))
         stack.enter_context(_environment(_variables(0, size)))
         stack.callback(torch.set_num_threads, threads)
@@ -99,7 +101,7 @@ class LocalLauncher:
             self._workers.append(_Worker(config))
         stack.enter_context(self._watching())
         for worker in self._workers:
-            worker.hand_over(parcel)
+            worker.send_work(payload)
         for worker in self._workers:  # first, since the rendezvous would wait for a dead one
             worker.await_readiness()
         return replace(own.connect(), cause_of=self._cause_of)
@@ -119,15 +121,15 @@ class LocalLauncher:
 
     def _cause_of(self, error: BaseException) -> BaseException:
         """Return the error of the rank that failed first, if `error` only follows from it."""
-        if not _is_fallout(error):
+        if not _is_secondary_error(error):
             return error
-        deadline = time.monotonic() + _NEWS
+        deadline = time.monotonic() + _EXIT_DELAY
         while not (failed := self._failed()) and time.monotonic() < deadline:
             time.sleep(_POLL)
-        return min(failed, key=_Worker.precedence).error() if failed else error
+        return min(failed, key=_Worker.failure_time).error() if failed else error
 
     def _failed(self) -> list["_Worker"]:
-        return [m for m in self._workers if m.process.poll() and not m.was_killed_by_us]
+        return [w for w in self._workers if w.process.poll() and not w.was_killed_by_us]
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
@@ -178,9 +180,9 @@ class _Worker:
             )
         self._pipe.send(config)
 
-    def hand_over(self, parcel: bytes) -> None:
+    def send_work(self, payload: bytes) -> None:
         try:
-            self._pipe.send_bytes(parcel)
+            self._pipe.send_bytes(payload)
         except OSError:
             raise _WorkerLostError from None
 
@@ -199,7 +201,7 @@ class _Worker:
                     os.killpg(self.process.pid, signal.SIGKILL)
                 self.process.wait()
 
-    def precedence(self) -> float:
+    def failure_time(self) -> float:
         """Rank failures by their time. A rank that said nothing was no victim of another."""
         with suppress(EOFError, OSError):
             while self._failure is None and self._pipe.poll():
@@ -222,7 +224,7 @@ class _Worker:
         return error
 
 
-def _is_fallout(error: BaseException) -> bool:
+def _is_secondary_error(error: BaseException) -> bool:
     said = str(error).lower() if type(error) is RuntimeError else ""
     is_transport = any(word in said for word in ("gloo", "nccl", "connection"))
     return is_transport or isinstance(error, _WorkerLostError | dist.DistError)

@@ -7,13 +7,15 @@ from thalweg.core.batches import PaddingBatch, cpu_copy
 from thalweg.parallel.context import DistContext
 from thalweg.parallel.signals import StopRequested
 
-NOTHING: Any = ...  # in a batch's place; unlike `object()`, it is the same in a DataLoader's worker
+NO_BATCH: Any = (
+    ...
+)  # in a batch's place; unlike `object()`, it is the same in a DataLoader's worker
 
 
-def in_step(batches: Iterable[Any], ranks: DistContext) -> Iterator[Any]:
+def in_lockstep(batches: Iterable[Any], ranks: DistContext) -> Iterator[Any]:
     """Yield something on every rank for as long as any rank has a batch.
 
-    A rank with `NOTHING`, or at its end, gets a `PaddingBatch`, so that it takes part in the
+    A rank with `NO_BATCH`, or at its end, gets a `PaddingBatch`, so that it takes part in the
     collectives of the model and the loss. A `StopRequested` on one rank is raised on all.
     """
     if ranks.size == 1:
@@ -22,16 +24,16 @@ def in_step(batches: Iterable[Any], ranks: DistContext) -> Iterator[Any]:
     remaining = iter(batches)
     while True:
         try:
-            batch, stop = next(remaining, NOTHING), None
+            batch, stop = next(remaining, NO_BATCH), None
         except StopRequested as request:
-            batch, stop = NOTHING, request.number
-        stops, holders = zip(*ranks.gather((stop, batch is not NOTHING)), strict=True)
+            batch, stop = NO_BATCH, request.number
+        stops, has_batch = zip(*ranks.gather((stop, batch is not NO_BATCH)), strict=True)
         if stop := next(filter(None, stops), None):
             raise StopRequested(stop)
-        if not any(holders):
+        if not any(has_batch):
             return
-        if not all(holders):
-            lender = holders.index(True)
-            lent = ranks.broadcast(cpu_copy(batch) if ranks.rank == lender else None, lender)
-            batch = PaddingBatch(lent) if batch is NOTHING else batch
+        if not all(has_batch):
+            source = has_batch.index(True)
+            template = ranks.broadcast(cpu_copy(batch) if ranks.rank == source else None, source)
+            batch = PaddingBatch(template) if batch is NO_BATCH else batch
         yield batch

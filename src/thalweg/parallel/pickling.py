@@ -49,14 +49,14 @@ def packed(work: object) -> bytes:
         raise
 
 
-def unpacked(parcel: bytes, device: torch.device) -> Any:
+def unpacked(payload: bytes, device: torch.device) -> Any:
     """Return the work, with its GPU tensors on `device`, and take over the sender's settings."""
 
     def placed(storage: Any, place: str) -> Any:
         return storage.to(device=device) if place.startswith("cuda") else None
 
     torch.serialization.register_package(0, lambda storage: None, placed)
-    work, registered, settings, constants = pickle.loads(parcel)
+    work, registered, settings, constants = pickle.loads(payload)
     for name in constants.keys() & sys.modules.keys():
         vars(sys.modules[name]).update(constants[name])
     for kind, entries in registered.items():

@@ -40,7 +40,7 @@ def joined(devices: Devices) -> DistContext | None:
         device = _own_device(devices)
         if not dist.is_initialized():
             store, rank, size = next(rendezvous("env://"))
-            start_group(_fresh(store, rank, size), rank, size, device)
+            start_group(_unused_store(store, rank, size), rank, size, device)
             atexit.register(end_group)
         _JOINED[dist.group.WORLD] = DistContext.connected(device)
     return _JOINED[dist.group.WORLD]
@@ -90,7 +90,7 @@ def _own_device(devices: Devices) -> torch.device:
     return listed([int(local_rank)])[0]
 
 
-def _fresh(store: Any, rank: int, size: int) -> Any:
+def _unused_store(store: Any, rank: int, size: int) -> Any:
     """Return a part of the store that no earlier attempt has written to.
 
     torchrun keeps its store across restarts, with the addresses of ranks that are dead, and its

@@ -17,7 +17,7 @@ class RankZero:
     def __init__(self, ranks: "DistContext", target: object) -> None:
         self._ranks = ranks
         self._target = target and weakref.proxy(target)  # it holds us, and a cycle would keep it
-        self._is_in_step = True
+        self._is_in_sync = True
 
     def lead(self, function: Callable[[], T]) -> T:
         """Call `function` on the first rank, and have all return its result or raise its error."""
@@ -26,7 +26,7 @@ class RankZero:
         try:
             result = function()
         except Exception as error:
-            if self._is_in_step:
+            if self._is_in_sync:
                 self._ranks.broadcast(("raise", picklable(error)))
             raise
         self._ranks.broadcast(("return", result))
@@ -34,10 +34,10 @@ class RankZero:
 
     def together(self, method: Callable[..., T], *arguments: Any) -> T:
         """From within `lead`, call one of the target's methods on every rank."""
-        self._is_in_step = False  # after an error in there, the others may be anywhere
+        self._is_in_sync = False  # after an error in there, the others may be anywhere
         self._ranks.broadcast(("call", (method.__name__, arguments)))
         result = method(*arguments)
-        self._is_in_step = True
+        self._is_in_sync = True
         return result
 
     def _follow(self) -> Any:

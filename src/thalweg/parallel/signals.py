@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from thalweg.core.notices import logger
 
-_STRAGGLE = 0.2  # seconds by which a scheduler's signal may reach a worker before its parent
+_SIGNAL_DELAY = 0.2  # seconds by which a scheduler's signal may reach a worker before its parent
 
 
 class StopRequested(BaseException):
@@ -90,6 +90,6 @@ class DeferredSignals:
         try:
             self._previous[number](number, frame)  # torch's, which raises if a worker was killed
         except RuntimeError:
-            time.sleep(_STRAGGLE)
+            time.sleep(_SIGNAL_DELAY)
             if self._received is None:
                 raise

@@ -58,7 +58,7 @@ def main(descriptor: int) -> None:
     pipe, code = Connection(descriptor), 0
     try:
         config: WorkerConfig = pipe.recv()
-        threading.Thread(target=_outlive_nobody, args=(config,), daemon=True).start()
+        threading.Thread(target=_exit_with_parent, args=(config,), daemon=True).start()
         sys.argv = config.argv
         work = pickling.unpacked(pipe.recv_bytes(), config.device)
         reset_seed()
@@ -68,7 +68,7 @@ def main(descriptor: int) -> None:
         ranks.gather(None)  # nobody hangs up while another is still listening
     except BaseException as error:
         code = 0 if isinstance(error.__context__, StopRequested) else 1  # all have agreed to that
-        failure = Failure(time.monotonic(), _shipped(error), traceback.format_exc())
+        failure = Failure(time.monotonic(), _pickled_error(error), traceback.format_exc())
         with suppress(OSError):
             pipe.send(failure)
     sys.stdout.flush()
@@ -76,14 +76,14 @@ def main(descriptor: int) -> None:
     os._exit(code)  # an orderly exit could wait for ranks or workers that are gone
 
 
-def _shipped(error: BaseException) -> bytes:
+def _pickled_error(error: BaseException) -> bytes:
     try:
         return pickling.dumps(error)  # in this way, a class from a script is the same class again
     except Exception:
         return pickling.dumps(picklable(error))
 
 
-def _outlive_nobody(config: WorkerConfig) -> None:
+def _exit_with_parent(config: WorkerConfig) -> None:
     """End this rank and its DataLoader's workers once the parent is gone, even by SIGKILL."""
     while os.getppid() == config.parent:
         time.sleep(_POLL)

@@ -9,8 +9,8 @@ from typing import Any, cast
 
 from thalweg.core.notices import printable
 from thalweg.reporting import overview, wording
-from thalweg.reporting.dossier import Dossier
-from thalweg.reporting.findings import Verdict
+from thalweg.reporting.findings import CheckResults
+from thalweg.reporting.run_data import RunData
 from thalweg.runs.part_names import worth_naming
 from thalweg.runs.run import RunSource, as_run
 
@@ -47,13 +47,13 @@ class Column:
     cells: list[Cell]
 
 
-def open_runs(run_or_runs: Runs) -> list[Dossier]:
+def open_runs(run_or_runs: Runs) -> list[RunData]:
     """Open each run once, under a label that tells it from the others."""
     if isinstance(run_or_runs, Mapping):
         raise TypeError("Expected runs, got a dict. Pass its values; fit(name=) names a run.")
     is_many = isinstance(run_or_runs, Iterable) and not isinstance(run_or_runs, str)
     listed = cast(Iterable[object], run_or_runs) if is_many else [run_or_runs]
-    runs = [Dossier(run) for run in {run.path: run for run in map(as_run, listed)}.values()]
+    runs = [RunData(run) for run in {run.path: run for run in map(as_run, listed)}.values()]
     if not runs:
         raise ValueError("Got an empty list of runs. Give at least one.")
     if len(runs) > 1:
@@ -62,7 +62,7 @@ def open_runs(run_or_runs: Runs) -> list[Dossier]:
     return runs
 
 
-def differing_settings(runs: Sequence[Dossier]) -> dict[str, list[Any]]:
+def differing_settings(runs: Sequence[RunData]) -> dict[str, list[Any]]:
     """Return each run's value of the settings that are not the same in all of them."""
     tables = [overview.settings(run) for run in runs]
     names = dict.fromkeys(name for table in tables for name in table)
@@ -70,16 +70,16 @@ def differing_settings(runs: Sequence[Dossier]) -> dict[str, list[Any]]:
     return {name: column for name, column in values.items() if len(set(map(repr, column))) > 1}
 
 
-def differing_code(runs: Sequence[Dossier]) -> list[str]:
+def differing_code(runs: Sequence[RunData]) -> list[str]:
     """Name the parts of the runs' identities that differ, and that no setting shows."""
-    prints = [run.record.fingerprint for run in runs]
-    names = dict.fromkeys(name for parts in prints for name in parts)
+    fingerprints = [run.record.fingerprint for run in runs]
+    names = dict.fromkeys(name for parts in fingerprints for name in parts)
     unseen = [name for name in names if not name.startswith(("recipe.", "config.", "batch_size"))]
-    differing = [name for name in unseen if len({parts.get(name) for parts in prints}) > 1]
+    differing = [name for name in unseen if len({parts.get(name) for parts in fingerprints}) > 1]
     return worth_naming(differing, (run.record.parameters for run in runs))
 
 
-def table(runs: Sequence[Dossier], verdicts: Sequence[Verdict]) -> list[Column]:
+def table(runs: Sequence[RunData], checks_by_run: Sequence[CheckResults]) -> list[Column]:
     """Lay out the runs' differing settings, their results and their state."""
     columns = [Column("", "run", [Cell(run.label, run.label) for run in runs])]
     for name, values in differing_settings(runs).items():
@@ -89,7 +89,7 @@ def table(runs: Sequence[Dossier], verdicts: Sequence[Verdict]) -> list[Column]:
     for name in overview.headline(dict.fromkeys(name for result in results for name in result)):
         columns.append(Column("Results", name, [_figure(result.get(name)) for result in results]))
     state = {
-        "findings": [_figure(len(verdict.findings)) for verdict in verdicts],
+        "findings": [_figure(len(checks.findings)) for checks in checks_by_run],
         "status": [Cell(run.status, run.status) for run in runs],
         "last step": [_figure(run.steps) for run in runs],
         "seconds": [_figure(run.seconds, 3) for run in runs],
@@ -103,9 +103,11 @@ def as_csv(columns: Sequence[Column]) -> str:
     text = io.StringIO()
     rows = zip(*(column.cells for column in columns), strict=True)
     writer = csv.writer(text)
-    writer.writerow(_inert(column.name) for column in columns)
+    writer.writerow(_formula_safe(column.name) for column in columns)
     for row in rows:
-        writer.writerow(_inert(c.text) if isinstance(c.value, str | list) else c.value for c in row)
+        writer.writerow(
+            _formula_safe(c.text) if isinstance(c.value, str | list) else c.value for c in row
+        )
     return text.getvalue()
 
 
@@ -113,13 +115,13 @@ def _figure(value: float | None, figures: int = 4) -> Cell:
     return Cell(value, "–" if value is None else wording.number(value, figures))
 
 
-def _inert(text: str) -> str:
+def _formula_safe(text: str) -> str:
     """Keep a spreadsheet from taking text for a formula."""
     text = printable(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def _labels(runs: Sequence[Dossier]) -> list[str]:
+def _labels(runs: Sequence[RunData]) -> list[str]:
     """Choose the first of names, differing settings, ids and paths that tells the runs apart."""
     by_settings: list[tuple[str, ...]] = [()] * len(runs)
     columns = differing_settings(runs).items()

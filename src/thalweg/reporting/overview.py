@@ -10,7 +10,7 @@ from thalweg.core.units import format_seconds
 from thalweg.engine.recipe import Recipe
 from thalweg.reporting import wording
 from thalweg.reporting.charts.chart import Array, finite
-from thalweg.reporting.dossier import Dossier
+from thalweg.reporting.run_data import RunData
 
 # Shown even at their defaults, since a reader who does not know those will look for them.
 _ALWAYS = ("optimizer", "lr", "schedule", "precision", "seed")
@@ -27,7 +27,7 @@ class Tile:
     detail: str = ""
 
 
-def results(run: Dossier) -> dict[str, float]:
+def results(run: RunData) -> dict[str, float]:
     """Return the validation's metrics, and then those of training over its last updates."""
     found = {name: value for name, value in run.summary.items() if name.startswith("val/")}
     for name, last in run.summary.items():
@@ -45,7 +45,7 @@ def headline(names: Collection[str]) -> list[str]:
     return [name for name in ordered if name.startswith("val/") or name == "train/loss"]
 
 
-def tiles(run: Dossier) -> list[Tile]:
+def tiles(run: RunData) -> list[Tile]:
     """Return the results, and what it took to reach them."""
     best, planned = run.record.best_step, run.record.planned_steps
     found, metrics = [], results(run)
@@ -71,7 +71,7 @@ def tiles(run: Dossier) -> list[Tile]:
     return found
 
 
-def settings(run: Dossier) -> dict[str, Any]:
+def settings(run: RunData) -> dict[str, Any]:
     """Return all that describes the job, under dotted names."""
     record = run.record
     facts = {"model": record.model, "parameters": record.parameters}
@@ -90,7 +90,7 @@ def spelled(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else str(value)
 
 
-def _last_updates(run: Dossier) -> Array:
+def _last_updates(run: RunData) -> Array:
     """Return the rows of the last tenth, since one batch is noise and the last is often short."""
     (rows,) = (~run.history["skipped"]).nonzero()
     return rows[-min(max(len(rows) // 10, 1), _MOST_AVERAGED) :]

@@ -13,7 +13,7 @@ from thalweg.runs.checkpoints import MODEL, Checkpoints, file_damage
 from thalweg.runs.record import FILE, Record
 from thalweg.runs.snapshots import SnapshotFiles
 
-_PATIENCE = 2.0  # seconds: readers hold the lock for an instant, to see if anyone else does
+_LOCK_TIMEOUT = 2.0  # seconds: readers hold the lock for an instant, to see if anyone else does
 
 
 class RunBusyError(RuntimeError):
@@ -44,7 +44,7 @@ class RunDirectory:
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self._lock)
         try:
-            lock.acquire(timeout=_PATIENCE)
+            lock.acquire(timeout=_LOCK_TIMEOUT)
         except Timeout:
             record = self.record()
             start = record.starts[-1] if record and record.starts else None

@@ -24,7 +24,7 @@ from thalweg.core.fingerprint import (
     fingerprint,
     outline_of,
 )
-from thalweg.data.order import index_sampler
+from thalweg.data.sampler_order import index_sampler
 from thalweg.runs.data_files import DataFiles
 from thalweg.runs.part_names import FROZEN
 

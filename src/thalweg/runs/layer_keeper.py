@@ -6,8 +6,8 @@ from pathlib import Path
 from torch import Tensor
 
 from thalweg.core.notices import warn
-from thalweg.runs import layer_measures
-from thalweg.runs.layers import Moment, Shapes, load_moments, save_moments
+from thalweg.runs import layer_statistics
+from thalweg.runs.layers import LayerStats, Shapes, load_layer_stats, save_layer_stats
 from thalweg.runs.spacing import Spacing
 
 # A run that fails early would otherwise leave one moment. These give way as the planned ones come.
@@ -25,15 +25,15 @@ class LayerKeeper:
         self._before: list[Tensor] | None = None
         self._is_on = spacing.count > 0
         self._shapes: Shapes = {}
-        stored: list[Moment] = []
+        stored: list[LayerStats] = []
         try:
-            self._shapes, stored = load_moments(path)
+            self._shapes, stored = load_layer_stats(path)
         except ValueError as error:
             warn(f"{error} The statistics of the layers start afresh; training is not affected.")
             path.unlink()
         # Replaced, never changed in place, since `save` runs on another thread.
-        self._moments = [moment for moment in stored if moment.step <= step]
-        self._saved = self._moments if len(self._moments) == len(stored) else stored
+        self._rows = [row for row in stored if row.step <= step]
+        self._saved = self._rows if len(self._rows) == len(stored) else stored
         self.save()
 
     def wants(self, step: int) -> bool:
@@ -44,9 +44,9 @@ class LayerKeeper:
     def before_step(self, weights: Mapping[str, Tensor]) -> None:
         """Remember enough of the parameters to judge the step's update."""
         try:
-            self._before = layer_measures.before_update(weights)
+            self._before = layer_statistics.before_update(weights)
         except (RuntimeError, TypeError) as error:
-            self._give_up(error)
+            self._disable(error)
 
     def after_step(
         self,
@@ -59,27 +59,27 @@ class LayerKeeper:
         """Add a moment. A tensor in `weights` that does not require a gradient counts as frozen."""
         before, self._before = None if skipped else self._before, None
         try:
-            moment = layer_measures.measure(step, weights, gradients, before)
+            row = layer_statistics.measure(step, weights, gradients, before)
         except (RuntimeError, TypeError) as error:
-            self._give_up(error)
+            self._disable(error)
             return
         shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
-        earlier = self._moments if [*shapes] == [*self._shapes] else []
+        earlier = self._rows if [*shapes] == [*self._shapes] else []
         steps, spacing = [int(m.step) for m in earlier], self._spacing
         if spacing.is_open:  # at once, so that what stays does not depend on the run's starts
             dropped = {s for s in steps if not spacing.wants(s, now=step)}
         else:
             dropped = set(spacing.surplus(steps, step))
         self._shapes = shapes
-        self._moments = [*(m for m in earlier if m.step not in dropped), moment]
+        self._rows = [*(m for m in earlier if m.step not in dropped), row]
 
     def save(self) -> None:
         """Write the moments so far, if there are new ones. Do it before each checkpoint."""
-        if (moments := self._moments) is not self._saved:
-            save_moments(self._path, self._shapes, moments)
-            self._saved = moments
+        if (rows := self._rows) is not self._saved:
+            save_layer_stats(self._path, self._shapes, rows)
+            self._saved = rows
 
-    def _give_up(self, error: Exception) -> None:
+    def _disable(self, error: Exception) -> None:
         """A tensor subclass may lack an operation, which is no reason to lose the run."""
         self._is_on = False
         warn(

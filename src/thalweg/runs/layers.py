@@ -17,7 +17,7 @@ _FORMAT = 1
 Shapes = dict[str, tuple[int, ...]]
 
 
-class Moment(NamedTuple):
+class LayerStats(NamedTuple):
     """One step's statistics of T tensors. An axis of 2 is the weights, then their gradient."""
 
     step: int
@@ -69,10 +69,10 @@ class Distributions:
         common = np.linspace(low - margin, high + margin, bins + 1)
 
         shares, edges = np.full((len(self.counts), bins), np.nan), self.edges
-        for moment in present:
-            below = np.append(0, self.counts[moment].cumsum()) / self.counts[moment].sum()
-            inside = np.interp(common[1:-1], edges[moment], below)
-            shares[moment] = np.diff(inside, prepend=0, append=1)
+        for row in present:
+            below = np.append(0, self.counts[row].cumsum()) / self.counts[row].sum()
+            inside = np.interp(common[1:-1], edges[row], below)
+            shares[row] = np.diff(inside, prepend=0, append=1)
         return common, shares
 
 
@@ -102,10 +102,10 @@ class TensorHistory:
 
 def read_layers(path: Path) -> dict[str, TensorHistory]:
     """Return each parameter's history, in the model's order; none if there is no file."""
-    shapes, moments = load_moments(path)
-    if not moments:
+    shapes, rows = load_layer_stats(path)
+    if not rows:
         return {}
-    table = _stacked(moments)
+    table = _stacked(rows)
 
     def distributions(tensor: int, kind: int) -> Distributions:
         fields = Distributions.__dataclass_fields__
@@ -125,28 +125,28 @@ def read_layers(path: Path) -> dict[str, TensorHistory]:
     }
 
 
-def save_moments(path: Path, shapes: Shapes, moments: list[Moment]) -> None:
+def save_layer_stats(path: Path, shapes: Shapes, rows: list[LayerStats]) -> None:
     """Replace the file. Without moments, there is none."""
-    if moments:
-        tensor_files.save({"format": _FORMAT, "shapes": shapes, **_stacked(moments)}, path)
+    if rows:
+        tensor_files.save({"format": _FORMAT, "shapes": shapes, **_stacked(rows)}, path)
     else:
         path.unlink(missing_ok=True)
 
 
-def load_moments(path: Path) -> tuple[Shapes, list[Moment]]:
-    """Read what `save_moments` wrote."""
+def load_layer_stats(path: Path) -> tuple[Shapes, list[LayerStats]]:
+    """Read what `save_layer_stats` wrote."""
     if not path.is_file():
         return {}, []
     stored = tensor_files.load(path)
     try:
         if stored["format"] > _FORMAT:
             raise too_new(path, stored["format"], _FORMAT)
-        columns = [stored[name] for name in Moment._fields]
-        return stored["shapes"], [Moment(*row) for row in zip(*columns, strict=True)]
+        columns = [stored[name] for name in LayerStats._fields]
+        return stored["shapes"], [LayerStats(*row) for row in zip(*columns, strict=True)]
     except (KeyError, TypeError):
         raise ValueError(f"{path} is damaged: it does not hold statistics of layers.") from None
 
 
-def _stacked(moments: list[Moment]) -> dict[str, NDArray[Any]]:
-    columns = zip(*moments, strict=True)
-    return dict(zip(Moment._fields, map(np.array, columns), strict=True))
+def _stacked(rows: list[LayerStats]) -> dict[str, NDArray[Any]]:
+    columns = zip(*rows, strict=True)
+    return dict(zip(LayerStats._fields, map(np.array, columns), strict=True))

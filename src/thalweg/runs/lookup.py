@@ -160,6 +160,6 @@ def _folder(root: Path, job: Record, number: int) -> Path:
     text = (job.name or job.model.lower()).encode(encoding, "replace").decode(encoding)
     label = re.sub(r"[^\w.-]+", "-", text)[:_LONGEST_NAME].strip("-.")
     # Names that a folder cannot tell apart must still be different runs.
-    blurred = {"name": job.name} if job.name and job.name != label.lower() else {}
-    stem = f"{label or 'run'}-{identity.run_key(job.fingerprint | blurred)}"
+    exact_name = {"name": job.name} if job.name and job.name != label.lower() else {}
+    stem = f"{label or 'run'}-{identity.run_key(job.fingerprint | exact_name)}"
     return root / (stem if number == 1 else f"{stem}-{number}")

@@ -31,16 +31,18 @@ class Spacing:
         """Tell whether `step` lies between the first two steps of a run of known length."""
         return self._first < step < min(self._even - {self._first}, default=0)
 
-    def surplus(self, earlier: Sequence[int], now: int, spared: Collection[int] = ()) -> list[int]:
+    def surplus(
+        self, earlier: Sequence[int], now: int, protected: Collection[int] = ()
+    ) -> list[int]:
         """Return which of the ascending `earlier` steps must go to make room for step `now`.
 
         Args:
-            spared: These stay, and take no room.
+            protected: These stay, and take no room.
         """
         steps, dropped = [*earlier, now], []
-        for _ in range(sum(step not in spared for step in steps) - self.count):
+        for _ in range(sum(step not in protected for step in steps) - self.count):
             trios = zip(steps, steps[1:], steps[2:], strict=False)
-            gaps = {step: after - before for before, step, after in trios if step not in spared}
+            gaps = {step: after - before for before, step, after in trios if step not in protected}
             if not gaps:
                 break
             # Of those that have no place, the one that leaves the smallest gap.

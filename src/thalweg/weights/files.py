@@ -19,7 +19,7 @@ Checkpoint = str | os.PathLike[str] | Mapping[str, Any]
 # Parts of a name that wrappers put in at any depth, and those that usually lead to the model.
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
 _USUAL = {"", "state_dict", "model_state_dict", "model_state", "state", "model", "module", "net"}
-_WAY_OUT = "Is it this model's?"
+_HINT = "Is it this model's?"
 
 
 class Tensors(Mapping[str, Tensor]):
@@ -87,9 +87,9 @@ def read_weights(source: Checkpoint, model: nn.Module, label: str) -> Weights:
             _check(entry, own[name], f"{origin} has {key!r}")
             found[id(own[name])] = entry
         elif not _is_obsolete(name, model):
-            raise ValueError(f"{origin} has {key!r}, which the model lacks. {_WAY_OUT}")
+            raise ValueError(f"{origin} has {key!r}, which the model lacks. {_HINT}")
     if missing := [name for name, p in parameters.items() if id(p) not in found]:
-        raise ValueError(f"{origin} lacks the parameter {missing[0]!r}. {_WAY_OUT}")
+        raise ValueError(f"{origin} lacks the parameter {missing[0]!r}. {_HINT}")
     return Weights(
         Tensors({name: found[id(p)] for name, p in parameters.items() if p.is_floating_point()}),
         Tensors({name: found[id(b)] for name, b in buffers.items() if id(b) in found}),
@@ -106,12 +106,12 @@ def _prefixes(keys: Collection[str], names: Collection[str], origin: str) -> tup
         return "", ""
     endings: dict[str, list[str]] = {}
     for name in names:
-        for start, rest in _cuts(name):
+        for start, rest in _splits(name):
             endings.setdefault(rest, []).append(start)
     matches = Counter(
         (theirs, ours)
         for key in keys
-        for theirs, rest in _cuts(key)
+        for theirs, rest in _splits(key)
         for ours in endings.get(rest, ())
         # Taking a layer's name off both sides would match any weight with any other.
         if not ours or _is_usual(theirs)
@@ -129,7 +129,7 @@ def _prefixes(keys: Collection[str], names: Collection[str], origin: str) -> tup
     return min(best, default=("", ""))
 
 
-def _cuts(name: str) -> list[tuple[str, str]]:
+def _splits(name: str) -> list[tuple[str, str]]:
     places = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
     return [(name[:place], name[place:]) for place in places]
 
@@ -142,7 +142,7 @@ def _check(entry: Entry, own: Tensor, what: str) -> None:
     if tuple(entry.shape) != tuple(own.shape):
         raise ValueError(
             f"{what} with shape {tuple(entry.shape)}, but the model's has shape "
-            f"{tuple(own.shape)}. {_WAY_OUT}"
+            f"{tuple(own.shape)}. {_HINT}"
         )
     if own.is_floating_point() and not entry.dtype.is_floating_point:
         raise ValueError(f"{what} in {entry.dtype}. Quantized weights must be made floats first.")

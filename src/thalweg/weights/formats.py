@@ -84,12 +84,12 @@ def weights_in(folder: Path) -> Path:
         if (folder / name).is_file():
             return folder / name
     if any(folder.glob("adapter_model.*")):
-        way_out = "It holds only an adapter: load each into the model, and pass state dicts."
+        hint = "It holds only an adapter: load each into the model, and pass state dicts."
     elif any(folder.rglob("*.distcp")):
-        way_out = "Join its ranks' shards first, with torch.distributed.checkpoint.format_utils."
+        hint = "Join its ranks' shards first, with torch.distributed.checkpoint.format_utils."
     else:
-        way_out = "Name the file in it that holds the weights."
-    raise ValueError(f"{folder} has no model.safetensors or pytorch_model.bin. {way_out}")
+        hint = "Name the file in it that holds the weights."
+    raise ValueError(f"{folder} has no model.safetensors or pytorch_model.bin. {hint}")
 
 
 def tensors_in(state: Mapping[Any, Any], depth: int = 0) -> Iterator[tuple[str, Tensor]]:

@@ -12,7 +12,7 @@ from thalweg.weights.formats import SUFFIXES, USUAL_NAMES
 _SHARD = re.compile(r"-\d+-of-\d+\.")
 _NUMBER = re.compile(r"([0-9]+)")
 _LABELS = [re.compile(rf"{word}[-_= ]?([0-9]+)", re.I) for word in ("(?:step|iter)", "epoch")]
-_WAY_OUT = "Give a narrower pattern, such as 'out/model-*.pt', or a list of files."
+_HINT = "Give a narrower pattern, such as 'out/model-*.pt', or a list of files."
 
 
 def find_checkpoints(source: str | os.PathLike[str]) -> dict[int, Path]:
@@ -49,7 +49,7 @@ def find_checkpoints(source: str | os.PathLike[str]) -> dict[int, Path]:
         if by_step.setdefault(step, name) != name:
             raise ValueError(
                 f"{named[by_step[step]]} and {named[name]} both have the number {step}, so they "
-                f"are not one run's checkpoints. {_WAY_OUT}"
+                f"are not one run's checkpoints. {_HINT}"
             )
     return {step: named[by_step[step]] for step in sorted(by_step)}
 

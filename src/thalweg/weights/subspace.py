@@ -42,10 +42,10 @@ def principal_axes(points: Sequence[Point], k: int) -> Subspace:
     for block in _offsets(points):
         gram += (block @ block.T).numpy()
     if not np.isfinite(gram).all():
-        spoilt = (
+        non_finite = (
             i for i, p in enumerate(points) if not all(t.isfinite().all() for t in p.values())
         )
-        raise FloatingPointError(f"Snapshot {next(spoilt, 0)} (from 0) has non-finite weights.")
+        raise FloatingPointError(f"Snapshot {next(non_finite, 0)} (from 0) has non-finite weights.")
 
     centring = np.eye(count) - 1 / count
     variances, mixtures = np.linalg.eigh(centring @ gram @ centring)

@@ -46,7 +46,7 @@ def sharpness(
         >>> sharpness(nn.Linear(2, 1, bias=False), "l2_loss", batches, k=2)
         <Eigenpairs 4.5, 0.5>
     """
-    return _end(1, model, loss, data, k, samples, tolerance, seed, devices)
+    return _extreme_eigenpairs(1, model, loss, data, k, samples, tolerance, seed, devices)
 
 
 def lowest(
@@ -67,7 +67,7 @@ def lowest(
         >>> lowest(nn.Linear(2, 1, bias=False), "l2_loss", batches)
         <Eigenpairs 0.5>
     """
-    return _end(-1, model, loss, data, k, samples, tolerance, seed, devices)
+    return _extreme_eigenpairs(-1, model, loss, data, k, samples, tolerance, seed, devices)
 
 
 def hessian_product(
@@ -107,7 +107,7 @@ def checked_tolerance(tolerance: float) -> float:
     return check_fraction("tolerance", check_positive("tolerance", tolerance))
 
 
-def _end(
+def _extreme_eigenpairs(
     sign: int,
     model: nn.Module,
     loss: Loss,

@@ -15,12 +15,12 @@ from thalweg.core.checks import check_int, unknown
 from thalweg.core.objective import Loss, Objective
 from thalweg.core.seeding import MAX_SEED, generator_for
 from thalweg.data.eval_data import Data, EvalData, draw_samples
-from thalweg.diagnostics.curvature.graphs import (
+from thalweg.diagnostics.curvature.double_backward import (
     NoCurvatureError,
     NotFiniteError,
     entries_of,
-    explaining_refusals,
     require_second_derivative,
+    translating_autograd_errors,
     twice_differentiable,
     widened,
 )
@@ -53,7 +53,7 @@ class Hessian:
         self.samples = 0
         self._weights: list[float] = []
         self._kept: list[dict[int, Tensor]] = []
-        self._look_through()
+        self._first_pass()
 
     def __call__(self, vector: Tensor) -> Tensor:
         """Multiply a flat vector (Pearlmutter, 1994)."""
@@ -118,7 +118,7 @@ class Hessian:
                 raise ValueError(f"The vector moves {name!r}, which is frozen. Leave it out.")
         return flat
 
-    def _look_through(self) -> None:
+    def _first_pass(self) -> None:
         """Weigh the batches, and keep the first graphs: each halves its share of a product."""
         entries = 0
         for position, batch in enumerate(self._batches):
@@ -160,7 +160,7 @@ class Hessian:
     def _differentiate(
         self, outputs: list[Tensor], along: list[Tensor] | None, **options: Any
     ) -> dict[int, Tensor]:
-        with explaining_refusals():
+        with translating_autograd_errors():
             found = torch.autograd.grad(
                 outputs, self._parameters, along, allow_unused=True, **options
             )

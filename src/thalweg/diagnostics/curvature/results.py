@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from thalweg.core.checks import check_int, check_positive
-from thalweg.diagnostics.saved import Saved
+from thalweg.diagnostics.result_file import SavedResult
 
 Floats = NDArray[np.float64]
 
@@ -40,7 +40,7 @@ class Trace(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Spectrum(Saved):
+class Spectrum(SavedResult):
     """The Hessian's eigenvalues: both ends, their sum and their distribution.
 
     Attributes:

@@ -141,15 +141,15 @@ def _quadrature(hessian: Hessian, number: int, steps: int) -> tuple[Floats, Floa
     """
     current = _signs(hessian, "density", number) / math.sqrt(hessian.size)
     previous = torch.zeros_like(current)
-    diagonal, beside = [], [0.0]
+    diagonal, off_diagonal = [], [0.0]
     for _ in range(min(steps, hessian.size)):
-        following = hessian(current).sub_(previous, alpha=beside[-1])
+        following = hessian(current).sub_(previous, alpha=off_diagonal[-1])
         diagonal.append(float((following * current).sum()))
-        beside.append(float(following.sub_(current, alpha=diagonal[-1]).norm()))
-        if beside[-1] <= torch.finfo(hessian.dtype).eps * hessian.scale:
+        off_diagonal.append(float(following.sub_(current, alpha=diagonal[-1]).norm()))
+        if off_diagonal[-1] <= torch.finfo(hessian.dtype).eps * hessian.scale:
             break  # the vector has met every eigenvalue that it can
-        previous, current = current, following.div_(beside[-1])
-    places, rotation = eigh_tridiagonal(np.array(diagonal), np.array(beside[1:-1]))
+        previous, current = current, following.div_(off_diagonal[-1])
+    places, rotation = eigh_tridiagonal(np.array(diagonal), np.array(off_diagonal[1:-1]))
     return places, np.square(rotation[0])
 
 

@@ -19,8 +19,8 @@ from thalweg.core.norms import widened
 from thalweg.core.objective import Loss, Objective
 from thalweg.core.seeding import MAX_SEED, generator_for
 from thalweg.data.eval_data import Data, EvalData, draw_samples
+from thalweg.diagnostics.embedding.activation_hook import ActivationHook, NoEmbeddingError
 from thalweg.diagnostics.embedding.labels import checked_labels, labels_in
-from thalweg.diagnostics.embedding.tap import NoEmbeddingError, Tap
 from thalweg.parallel.devices import Devices, visiting
 
 Pool = Callable[[Tensor], Tensor]
@@ -77,7 +77,7 @@ def features(
     seed = check_int("seed", seed, least=0, most=MAX_SEED)
     if pool is not None and not callable(pool):
         raise TypeError(f"pool must be a function, such as `lambda x: x.mean(1)`, got {pool!r}.")
-    tap = Tap(model, layer)
+    hook = ActivationHook(model, layer)
     objective = Objective(_first_entry if loss is ... else loss, "validate")
 
     rows, found = [], []
@@ -91,17 +91,17 @@ def features(
         ):
             for batch, chosen, its_labels in labelled:
                 run = partial(_run, objective, model, batch, device)
-                rows.append(tap.listen(run, partial(_rows, batch, pool, tap, seed))[chosen])
+                rows.append(hook.capture(run, partial(_rows, batch, pool, hook, seed))[chosen])
                 found.append(its_labels)
 
     if len(widths := {row.shape[1] for row in rows}) > 1:
         raise NoEmbeddingError(
-            f"The {tap.source} has {min(widths)} numbers a sample in one batch and {max(widths)} "
+            f"The {hook.source} has {min(widths)} numbers a sample in one batch and {max(widths)} "
             "in another. Pool the axis that varies, as with `pool=lambda x: x.mean(1)`."
         )
     present = [one for one in found if one is not None]
     joined = np.concatenate(present) if len(present) == len(found) else None
-    return Features(torch.cat(rows).numpy(), joined, tap.source)
+    return Features(torch.cat(rows).numpy(), joined, hook.source)
 
 
 def _labelled(
@@ -152,11 +152,13 @@ def _run(objective: Objective, model: nn.Module, batch: Any, device: torch.devic
     objective.unweighted(model, batches.to_device(batches.clone(batch), device))
 
 
-def _rows(batch: Any, pool: Pool | None, tap: Tap, seed: int, passing: Any) -> Tensor:
+def _rows(
+    batch: Any, pool: Pool | None, hook: ActivationHook, seed: int, activation: Any
+) -> Tensor:
     """Return a copy, on the CPU, with one bounded row for each sample."""
-    tensor = next((t for t in batches.tensors(passing) if t.ndim), None)
+    tensor = next((t for t in batches.tensors(activation) if t.ndim), None)
     if tensor is None:
-        raise NoEmbeddingError(f"The {tap.source} holds no tensor. Name another layer.")
+        raise NoEmbeddingError(f"The {hook.source} holds no tensor. Name another layer.")
     tensor = tensor.detach().to_dense()
     mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
     if pool is not None:
@@ -166,17 +168,17 @@ def _rows(batch: Any, pool: Pool | None, tap: Tap, seed: int, passing: Any) -> T
         tensor = widened(tensor).where(real, 0).sum(1) / real.sum(1).clamp(min=1)
     if tensor.shape[:1] != (count := _count(batch),):
         raise NoEmbeddingError(
-            f"The {tap.source} has the shape {tuple(tensor.shape)}, but the batch's first tensor "
+            f"The {hook.source} has the shape {tuple(tensor.shape)}, but the batch's first tensor "
             f"has {count} rows, which count as its samples. Pass tw.embedding.embed a pool= that "
             "returns one row for each sample. If that tensor has time first, put one with a row "
             "for each sample before it."
         )
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
-    return _narrowed(tensor.reshape(count, -1).float(), seed).to("cpu", copy=True)
+    return _projected(tensor.reshape(count, -1).float(), seed).to("cpu", copy=True)
 
 
-def _narrowed(rows: Tensor, seed: int) -> Tensor:
+def _projected(rows: Tensor, seed: int) -> Tensor:
     """Project by a count sketch: give the columns random signs, and fold them."""
     if (width := rows.shape[1]) <= _WIDEST:
         return rows

@@ -11,34 +11,36 @@ from sklearn.neighbors import NearestNeighbors
 
 Floats = NDArray[np.float64]
 
-_JUDGED_NEIGHBOURS = 10
+_SCORED_NEIGHBOURS = 10
 _MOST_RANKS = 2**24  # which is every pair of 4,096 samples
-_FEWEST_JUDGES = 256
+_FEWEST_SCORED = 256
 
 
 class Neighbours:
     """Each sample's nearest others, by exact Euclidean distance, for perplexities up to one."""
 
     def __init__(self, values: Floats, perplexity: float) -> None:
-        search = NearestNeighbors(n_neighbors=_reach(perplexity)).fit(values)
+        search = NearestNeighbors(n_neighbors=_neighbour_count(perplexity)).fit(values)
         self._distances, self._indices = search.kneighbors()
 
     def affinities(self, perplexity: float) -> Any:
         """Return the sparse, symmetric P, which sums to 1."""
-        indices, distances = (a[:, : _reach(perplexity)] for a in (self._indices, self._distances))
+        indices, distances = (
+            a[:, : _neighbour_count(perplexity)] for a in (self._indices, self._distances)
+        )
         # A shift cancels in each row's softmax, and keeps a far sample's row from underflowing.
         shifted = np.sqrt(np.square(distances) - np.square(distances[:, :1]))
         return joint_probabilities_nn(indices.copy(), shifted, [perplexity])
 
 
-class Judge:
+class Trustworthiness:
     """Scores pictures by their trustworthiness, at all samples or, of very many, at a subset."""
 
     def __init__(self, values: Floats, seed: int) -> None:
         count = len(values)
-        judges = max(_MOST_RANKS // count, _FEWEST_JUDGES)
-        self._rows = np.sort(np.random.default_rng(seed).permutation(count)[:judges])
-        self._k = min(_JUDGED_NEIGHBOURS, (count - 1) // 2)
+        scored = max(_MOST_RANKS // count, _FEWEST_SCORED)
+        self._rows = np.sort(np.random.default_rng(seed).permutation(count)[:scored])
+        self._k = min(_SCORED_NEIGHBOURS, (count - 1) // 2)
 
         def ranks(distances: Floats, first: int) -> NDArray[np.int32]:
             own = self._rows[first : first + len(distances)]
@@ -60,7 +62,7 @@ class Judge:
         return 1 - float(excess.clip(min=0).sum(axis=1).mean()) / worst
 
 
-def first_picture(values: Floats, seed: int) -> Floats:
+def initial_embedding(values: Floats, seed: int) -> Floats:
     """Return the two principal components, shrunk to 1e-4, which keeps the global layout."""
     # The noise parts duplicates, and gives a second axis to features that lie on a line.
     points = np.random.default_rng(seed).normal(0, 1e-6, (len(values), 2))
@@ -69,5 +71,5 @@ def first_picture(values: Floats, seed: int) -> Floats:
     return points
 
 
-def _reach(perplexity: float) -> int:
+def _neighbour_count(perplexity: float) -> int:
     return round(3 * perplexity)

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from thalweg.diagnostics.saved import Saved
+from thalweg.diagnostics.result_file import SavedResult
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Embedding(Saved):
+class Embedding(SavedResult):
     """One t-SNE picture. Nearness in it has a meaning; its axes and its long distances have none.
 
     Attributes:

@@ -12,18 +12,16 @@ import numpy as np
 from thalweg.core.checks import check_int
 from thalweg.core.objective import Loss
 from thalweg.data.eval_data import Data
-from thalweg.diagnostics.landscape import drawing, exporting, frames
-from thalweg.diagnostics.landscape.directions import (
-    random_directions,
-)
-from thalweg.diagnostics.landscape.frames import Frame, Plan
-from thalweg.diagnostics.landscape.meter import Meter
+from thalweg.diagnostics.landscape import exporting, plotting
+from thalweg.diagnostics.landscape.basis import ENDS, Basis, Plan, plan_line
+from thalweg.diagnostics.landscape.directions import random_directions
+from thalweg.diagnostics.landscape.evaluator import DistributedEvaluator
 from thalweg.diagnostics.landscape.options import Options, Range
 from thalweg.diagnostics.landscape.planes import Model
-from thalweg.diagnostics.landscape.readings import Floats, Readings
+from thalweg.diagnostics.landscape.point_results import Floats, MetricArrays
 from thalweg.diagnostics.landscape.result import pick
-from thalweg.diagnostics.landscape.study import Study, Subject
-from thalweg.diagnostics.saved import Saved
+from thalweg.diagnostics.landscape.session import LandscapeSession, ModelOrArrays
+from thalweg.diagnostics.result_file import SavedResult
 from thalweg.parallel.devices import Devices
 
 if TYPE_CHECKING:
@@ -32,7 +30,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Line(Saved):
+class Line(SavedResult):
     """The loss along one or more lines. Every point is measured.
 
     Attributes:
@@ -73,7 +71,7 @@ class Line(Saved):
         self, *, ax: "Axes | None" = None, metric: str = "loss", log: bool | None = None
     ) -> "Figure":
         """Draw the loss or a metric, with the barrier or the spread, on `ax` or in a new figure."""
-        return drawing.draw_line(self, pick(metric, self.losses, self.metrics), ax, metric, log)
+        return plotting.draw_line(self, pick(metric, self.losses, self.metrics), ax, metric, log)
 
     def export(self, path: str | os.PathLike[str]) -> Path:
         """Write the numbers for NumPy (.npz), as a table (.csv) or for ParaView (.vtk)."""
@@ -88,7 +86,7 @@ class Line(Saved):
 
 
 def line(
-    model: Subject,
+    model: ModelOrArrays,
     loss: Loss,
     data: Data | None = None,
     *,
@@ -138,46 +136,44 @@ def line(
         fast=fast,
         points_at_once=points_at_once,
     )
-    study, ranges = Study(model, loss, data, options), options.ranges(axes=1)
-    plan = frames.plan_line(between, study.model, options, directions)
+    session, ranges = LandscapeSession(model, loss, data, options), options.ranges(axes=1)
+    plan = plan_line(between, session.model, options, directions)
     if ranges is None:
-        ranges = np.array([[0.0 if plan.waypoints else -1.0, 1.0]])
-    return study.conduct(lambda s: s.stored(Line, plan, partial(_measure, s, plan, ranges)))
+        ranges = np.array([[0.0 if plan.snapshots else -1.0, 1.0]])
+    return session.run(lambda s: s.stored(Line, plan, partial(_measure, s, plan, ranges)))
 
 
-def _measure(study: Study, plan: Plan, ranges: Floats) -> Line:
-    options = study.options
+def _measure(session: LandscapeSession, plan: Plan, ranges: Floats) -> Line:
+    options = session.options
     x = np.linspace(ranges[0, 0], ranges[0, 1], options.sides[0])
-    points = np.vstack([x[:, None], frames.ENDS]) if plan.waypoints else x[:, None]
+    points = np.vstack([x[:, None], ENDS]) if plan.snapshots else x[:, None]
 
-    def read(meter: Meter) -> tuple[Readings, float | None]:
-        return meter.at(points), meter.precision_error(points)
+    def evaluate(evaluator: DistributedEvaluator) -> tuple[MetricArrays, float | None]:
+        return evaluator.at(points), evaluator.precision_error(points)
 
-    def along(frame: Frame, title: str) -> tuple[Readings, float | None]:
-        return study.measure(plan, frame, ranges, read, title=title, most=len(points))
+    def along(basis: Basis, title: str) -> tuple[MetricArrays, float | None]:
+        return session.measure(plan, basis, ranges, evaluate, title=title, most=len(points))
 
     normalization = barrier = None
-    if plan.waypoints:
-        found = [along(study.frame(plan), "Line")]
+    if plan.snapshots:
+        found = [along(session.basis(plan), "Line")]
         barrier = _barrier(points[:, 0], found[0][0]["loss"])
     else:
         normalization, count = plan.inputs
         # Drawn one at a time, so that memory does not grow with their number.
         drawn = enumerate(
-            islice(random_directions(study.model, normalization, options.seed), count)
+            islice(random_directions(session.model, normalization, options.seed), count)
         )
-        found = [along(Frame([one]), f"Line {i + 1} of {count}") for i, one in drawn]
-    names = dict.fromkeys(name for readings, _ in found for name in readings)
+        found = [along(Basis([one]), f"Line {i + 1} of {count}") for i, one in drawn]
+    names = dict.fromkeys(name for arrays, _ in found for name in arrays)
     absent = np.full(len(x), np.nan)
-    values = {
-        n: np.stack([readings.get(n, absent)[: len(x)] for readings, _ in found]) for n in names
-    }
+    values = {n: np.stack([arrays.get(n, absent)[: len(x)] for arrays, _ in found]) for n in names}
     return Line(
         kind=plan.kind,
         x=x,
         losses=values.pop("loss"),
         metrics=values,
-        samples=study.samples,
+        samples=session.samples,
         barrier=barrier,
         normalization=normalization,
         batch_norm=plan.batch_norm,

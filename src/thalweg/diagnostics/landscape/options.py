@@ -11,7 +11,7 @@ import numpy as np
 
 from thalweg.core.checks import check_bool, check_int, check_nonnegative, known_name
 from thalweg.core.seeding import MAX_SEED
-from thalweg.diagnostics.landscape.readings import Floats
+from thalweg.diagnostics.landscape.point_results import Floats
 from thalweg.parallel.devices import Devices
 
 Range = tuple[float, float]

@@ -11,7 +11,7 @@ _BAR_SECONDS, _LINE_SECONDS = 0.1, 30.0
 
 
 @contextmanager
-def counting(title: str, most: int, *, shown: bool) -> Iterator[Callable[[int], None]]:
+def point_progress(title: str, most: int, *, shown: bool) -> Iterator[Callable[[int], None]]:
     """Yield a function that takes the number of points done, of at most `most`."""
     last = time.monotonic()
 

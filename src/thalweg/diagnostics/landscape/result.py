@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from thalweg.core.checks import unknown
-from thalweg.diagnostics.landscape import drawing, exporting
-from thalweg.diagnostics.landscape.readings import Floats
-from thalweg.diagnostics.saved import Saved
+from thalweg.diagnostics.landscape import exporting, plotting
+from thalweg.diagnostics.landscape.point_results import Floats
+from thalweg.diagnostics.result_file import SavedResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -32,7 +32,7 @@ def pick(metric: str, loss: Floats, metrics: Mapping[str, Floats]) -> Floats:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Landscape(Saved):
+class Landscape(SavedResult):
     """The loss at centre + x·directions[0] + y·directions[1].
 
     Attributes:
@@ -116,7 +116,7 @@ class Landscape(Saved):
             measured: Mark the points that were measured.
         """
         values = pick(metric, self.loss, self.metrics)
-        return drawing.draw(self, values, ax, metric, log, surface=surface, measured=measured)
+        return plotting.draw(self, values, ax, metric, log, surface=surface, measured=measured)
 
     def export(self, path: str | os.PathLike[str]) -> Path:
         """Write the numbers for NumPy (.npz), as a table (.csv) or for ParaView (.vtk)."""

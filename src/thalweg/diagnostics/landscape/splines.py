@@ -39,21 +39,21 @@ class Spline:
         # The nodes' shares are of order 1, unlike the kernels' weights, so they can be rounded.
         return torch.cat([(self._features(b) @ solution).to(values) @ values for b in blocks])
 
-    def left_out(self, values: Tensor) -> Tensor:
+    def leave_one_out(self, values: Tensor) -> Tensor:
         """Return the error at each node of the spline through all the others."""
         inner = self._inverse[: self._count, : self._count]
         return torch.matmul((inner / inner.diagonal()[:, None]).to(values), values)
 
-    def doubt(self, errors: Tensor, places: Tensor) -> "Doubt":
-        """Estimate the spline's errors at `places`, from those of `left_out`."""
-        surprise = errors.square() * self._inverse.diagonal()[: self._count].abs()
+    def uncertainty(self, errors: Tensor, places: Tensor) -> "Uncertainty":
+        """Estimate the spline's errors at `places`, from those of `leave_one_out`."""
+        scaled_errors = errors.square() * self._inverse.diagonal()[: self._count].abs()
         distances, nearest = _distances(places, self.nodes).topk(
             min(_NEIGHBOURS, self._count), largest=False
         )
         closeness = 1 / (distances + 1e-9)
-        scale = (closeness * surprise[nearest]).sum(1) / closeness.sum(1)
+        scale = (closeness * scaled_errors[nearest]).sum(1) / closeness.sum(1)
         features = self._features(places)
-        return Doubt(places, scale, features, features @ self._inverse, self._power)
+        return Uncertainty(places, scale, features, features @ self._inverse, self._power)
 
     def _features(self, places: Tensor) -> Tensor:
         x, y = places.unbind(1)
@@ -61,7 +61,7 @@ class Spline:
         return torch.cat([_kernel(places, self.nodes, self._power), trend], dim=1)
 
 
-class Doubt:
+class Uncertainty:
     """The errors to expect at some places, and how measuring one of them would lower the rest."""
 
     def __init__(
@@ -70,21 +70,21 @@ class Doubt:
         self._places, self._scale, self._power = places, scale, power
         self._features, self._solved = features, solved
         self._variance = -(features * solved).sum(1)
-        self._settled = places.new_zeros(0, len(places))  # a partial Cholesky factor
+        self._cholesky = places.new_zeros(0, len(places))  # a partial Cholesky factor
 
     @property
     def deviation(self) -> Tensor:
         """The standard deviation of the error at each place."""
         return (self._scale * self._variance.clamp(min=0)).sqrt()
 
-    def settle(self, index: int) -> None:
+    def condition_on(self, index: int) -> None:
         """Count the place at `index` as measured."""
         covariance = _kernel(self._places, self._places[index, None], self._power)[:, 0]
         covariance -= self._solved @ self._features[index]
-        covariance -= self._settled[:, index] @ self._settled
+        covariance -= self._cholesky[:, index] @ self._cholesky
         if covariance[index] > _NUGGET:
             row = covariance / covariance[index].sqrt()
-            self._settled = torch.cat([self._settled, row[None]])
+            self._cholesky = torch.cat([self._cholesky, row[None]])
             self._variance -= row.square()
         self._variance[index] = 0
 

@@ -7,7 +7,7 @@ from itertools import chain
 import numpy as np
 
 from thalweg.core.probes import is_probed
-from thalweg.diagnostics.landscape.drawing import is_logarithmic
+from thalweg.diagnostics.landscape.plotting import is_logarithmic
 from thalweg.reporting import wording
 from thalweg.reporting.charts.chart import (
     BLUE,
@@ -23,8 +23,8 @@ from thalweg.reporting.charts.chart import (
     Series,
     colour_and_variant,
 )
-from thalweg.reporting.charts.thinning import extremes, spread_out, stretch_means
-from thalweg.reporting.dossier import Dossier
+from thalweg.reporting.charts.downsampling import extremes, spread_out, window_means
+from thalweg.reporting.run_data import RunData
 
 _MOST_POINTS = 2000
 _MOST_EVENTS = 300
@@ -41,7 +41,7 @@ _ROLLBACK = Events("rollback", np.empty(0), "back", PINK)
 _RESTART = Events("restart", np.empty(0), "rule", GREY)
 
 
-def curve_names(runs: Sequence[Dossier]) -> list[str]:
+def curve_names(runs: Sequence[RunData]) -> list[str]:
     """Name the curves: each metric, what the optimizer saw, and whatever probes recorded."""
     columns = [name for run in runs for name in run.history]
     metrics = [name.partition("/")[2] for name in columns if _split_of(name)]
@@ -49,13 +49,13 @@ def curve_names(runs: Sequence[Dossier]) -> list[str]:
     return [name for name in dict.fromkeys(names) if columns_of(runs, name)]
 
 
-def columns_of(runs: Sequence[Dossier], name: str) -> list[str]:
+def columns_of(runs: Sequence[RunData], name: str) -> list[str]:
     """Return the columns behind a curve, leaving out those with nothing to draw."""
     candidates = (*(f"{split}/{name}" for split in _SPLITS), name)
     return [column for column in candidates if any(len(_points(run, column)[0]) for run in runs)]
 
 
-def curve_chart(runs: Sequence[Dossier], name: str, *, log: bool | None = None) -> Chart:
+def curve_chart(runs: Sequence[RunData], name: str, *, log: bool | None = None) -> Chart:
     """Draw a metric of training and validation, or one column, against the step."""
     columns = columns_of(runs, name)
     series: list[Series] = []
@@ -70,7 +70,7 @@ def curve_chart(runs: Sequence[Dossier], name: str, *, log: bool | None = None) 
                 curve = replace(curve, name=split, colour=BLUE if split == "training" else ORANGE)
             else:
                 curve = replace(curve, listed=len(columns) > 1)
-            series += _thinned(curve, column, most=max(_MOST_POINTS // len(runs), 400))
+            series += _downsampled(curve, column, most=max(_MOST_POINTS // len(runs), 400))
     series.sort(key=lambda one: one.style != "faint")
 
     metric = name.partition("/")[2] if _split_of(name) else name
@@ -86,7 +86,7 @@ def curve_chart(runs: Sequence[Dossier], name: str, *, log: bool | None = None) 
     return Chart(title, STEPS, Axis(unit, log), series, _events(runs), compares=len(runs) > 1)
 
 
-def curve_charts(runs: Sequence[Dossier]) -> dict[str, Chart]:
+def curve_charts(runs: Sequence[RunData]) -> dict[str, Chart]:
     """Draw every curve. Several runs get a chart for each split, which keeps them legible."""
     names = curve_names(runs)
     if len(runs) > 1:
@@ -99,7 +99,7 @@ def _split_of(column: str) -> str:
     return _SPLITS.get(split, "") if slash else ""
 
 
-def _points(run: Dossier, column: str) -> tuple[Array, Array]:
+def _points(run: RunData, column: str) -> tuple[Array, Array]:
     """Return the steps at which a column is finite, and its values there."""
     history, steps = run.history, run.history["step"]
     if column == "throughput" and column not in history and "seconds" in history:
@@ -114,7 +114,7 @@ def _points(run: Dossier, column: str) -> tuple[Array, Array]:
     return steps[known], values[known]
 
 
-def _thinned(series: Series, column: str, most: int) -> Iterator[Series]:
+def _downsampled(series: Series, column: str, most: int) -> Iterator[Series]:
     """Yield a curve's extremes and, if it is a noisy one, a line of its means."""
     if not len(series.x):
         return
@@ -127,14 +127,14 @@ def _thinned(series: Series, column: str, most: int) -> Iterator[Series]:
     yield replace(every, style="faint", variant=0, listed=False)
     width = max(len(series.x) // _MEANS, min(len(series.x) // 25, 10))
     if column == "throughput":  # the mean of rates is that of their times
-        means = 1 / stretch_means(1 / series.y, width)
+        means = 1 / window_means(1 / series.y, width)
     else:
-        means = stretch_means(series.y, width)
-    middles = stretch_means(series.x, width).round().astype(int)
+        means = window_means(series.y, width)
+    middles = window_means(series.x, width).round().astype(int)
     yield replace(series, x=middles, y=means, style="mean")
 
 
-def _events(runs: Sequence[Dossier]) -> list[Events]:
+def _events(runs: Sequence[RunData]) -> list[Events]:
     """Mark the skipped steps, the rollbacks and the restarts, of all the runs together."""
     found = []
     for kind, find in ((_SKIP, _skips), (_ROLLBACK, _rollbacks), (_RESTART, _restarts)):
@@ -149,7 +149,7 @@ def _events(runs: Sequence[Dossier]) -> list[Events]:
     return found
 
 
-def _skips(run: Dossier) -> list[tuple[int, str]]:
+def _skips(run: RunData) -> list[tuple[int, str]]:
     history, ranks = run.history, run.column("bad_rank")
 
     def why(row: int) -> str:
@@ -158,20 +158,22 @@ def _skips(run: Dossier) -> list[tuple[int, str]]:
         rank = f", on rank {ranks[row]:.0f}" if np.isfinite(ranks[row]) else ""
         return f"non-finite in {wording.place(phase, history['culprit'][row])}{rank}"
 
-    return _marks(run, history["skipped"] & np.isnan(run.column("rolled_back_to")), why)
+    return _event_notes(run, history["skipped"] & np.isnan(run.column("rolled_back_to")), why)
 
 
-def _rollbacks(run: Dossier) -> list[tuple[int, str]]:
+def _rollbacks(run: RunData) -> list[tuple[int, str]]:
     targets = run.column("rolled_back_to")
-    return _marks(run, np.isfinite(targets), lambda row: f"rolled back to step {targets[row]:.0f}")
+    return _event_notes(
+        run, np.isfinite(targets), lambda row: f"rolled back to step {targets[row]:.0f}"
+    )
 
 
-def _restarts(run: Dossier) -> list[tuple[int, str]]:
+def _restarts(run: RunData) -> list[tuple[int, str]]:
     starts = run.record.starts[1:]
     return [(s["step"], f"step {s['step']}: restarted on {wording.machine(s)}") for s in starts]
 
 
-def _marks(run: Dossier, chosen: Array, note: Callable[[int], str]) -> list[tuple[int, str]]:
+def _event_notes(run: RunData, chosen: Array, note: Callable[[int], str]) -> list[tuple[int, str]]:
     steps, (rows,) = run.history["step"], chosen.nonzero()
     rows = rows[spread_out(steps[rows], _MOST_EVENTS)]
     return [(int(steps[row]), f"step {steps[row]}: {note(row)}") for row in rows.tolist()]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from thalweg.diagnostics.landscape.drawing import is_logarithmic
+from thalweg.diagnostics.landscape.plotting import is_logarithmic
 from thalweg.reporting.charts.chart import (
     BLUE,
     GREEN,
@@ -71,8 +71,8 @@ def _histograms(title: str, unit: str, steps: Array, values: Distributions) -> C
     density = Field(steps, (edges[1:] + edges[:-1]) / 2, shades.T, Axis("count"), "density")
 
     note = "" if shares.any() else "There were no finite values."
-    if (spoilt := finite(values.non_finite)).any():
-        note = f"Up to {spoilt.max():.0%} of the values were not finite."
+    if (non_finite := finite(values.non_finite)).any():
+        note = f"Up to {non_finite.max():.0%} of the values were not finite."
     elif (known := np.isfinite(values.zeros)).any() and (zeros := values.zeros[known][-1]) >= 0.01:
         note = f"At step {steps[known][-1]:,}, {zeros:.0%} of the values were exactly 0."
 

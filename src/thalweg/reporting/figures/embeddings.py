@@ -12,17 +12,17 @@ from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
 
 from thalweg.diagnostics.embedding.result import Embedding, Sweep
-from thalweg.diagnostics.stored import Stored
+from thalweg.diagnostics.store import DiagnosticsStore
 from thalweg.reporting.charts.chart import RED, brief
 from thalweg.reporting.charts.embedding import embedding_title, sample_series
-from thalweg.reporting.figures.canvas import AS_TEXT, axes_or_new, figure_of
+from thalweg.reporting.figures.axes import AS_TEXT, axes_or_new, figure_of
 from thalweg.reporting.figures.files import PictureFolder, stems
 from thalweg.runs.run import Run, RunSource, as_run
 
 _SHAPES = "o^sPDv"  # as in the report
 _SIZE, _TILE = (6.4, 5.4), 1.9  # inches
 
-Marks = dict[str, PathCollection]
+LegendHandles = dict[str, PathCollection]
 
 
 def embedding(picture: Embedding | RunSource, *, ax: Axes | None = None) -> Figure:
@@ -38,7 +38,7 @@ def embedding(picture: Embedding | RunSource, *, ax: Axes | None = None) -> Figu
         ['cat', 'dog']
     """
     if isinstance(picture, Run | str | os.PathLike):
-        picture = Stored(as_run(picture).path).require("embedding")
+        picture = DiagnosticsStore(as_run(picture).path).require("embedding")
     if not isinstance(picture, Embedding):
         raise TypeError(
             f"Expected an Embedding or a run, got {type(picture).__name__}. Make one with "
@@ -51,7 +51,7 @@ def embedding(picture: Embedding | RunSource, *, ax: Axes | None = None) -> Figu
 
 def contact_sheet(sweep: Sweep) -> Figure:
     """Draw all of a sweep's pictures small, each with its settings, and frame the best."""
-    return _sheet(_require(sweep), pyplot.figure())
+    return _draw_contact_sheet(_require(sweep), pyplot.figure())
 
 
 def sweep_files(
@@ -73,7 +73,7 @@ def sweep_files(
         figure = Figure(figsize=_SIZE, layout="constrained")
         _draw(figure.add_subplot(), picture, ", the best of the sweep" if picture is best else "")
         paths.append(pictures.write(figure, stem))
-    return [*paths, pictures.write(_sheet(sweep, Figure()), "contact-sheet")]
+    return [*paths, pictures.write(_draw_contact_sheet(sweep, Figure()), "contact-sheet")]
 
 
 def _require(sweep: object) -> Sweep:
@@ -83,19 +83,19 @@ def _require(sweep: object) -> Sweep:
 
 
 def _draw(ax: Axes, picture: Embedding, remark: str) -> None:
-    marks = _scatter(ax, picture, area=12000)
+    handles = _scatter(ax, picture, area=12000)
     lead = f"{brief(picture.source)}: " if picture.source else ""
     title = f"{lead}trustworthiness {picture.trustworthiness:.4f}{remark}\n{picture.settings}"
     ax.set_title(title, fontsize="medium", **AS_TEXT)
     ax.set(xlabel="t-SNE 1", ylabel="t-SNE 2")
-    if marks:
+    if handles:
         place = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
-        _legend(ax, marks, ncols=math.ceil(len(marks) / 21), **place)
+        _legend(ax, handles, ncols=math.ceil(len(handles) / 21), **place)
     elif picture.labels is not None:
         ax.figure.colorbar(ax.collections[-1], ax=ax, label="label")
 
 
-def _sheet(sweep: Sweep, figure: Figure) -> Figure:
+def _draw_contact_sheet(sweep: Sweep, figure: Figure) -> Figure:
     pictures, best = sweep.embeddings, sweep.best
     # Rows hold whole runs of learning rates, so that a column has one rate.
     rates = len({picture.learning_rate for picture in pictures})
@@ -111,7 +111,7 @@ def _sheet(sweep: Sweep, figure: Figure) -> Figure:
         side = _TILE - 0.1
         ax = figure.add_axes((left / width, bottom / height, side / width, side / height))
         # Thousands of marks in each of 175 panels would make an SVG that nothing opens.
-        marks = _scatter(ax, picture, area=1500, rasterized=True)
+        handles = _scatter(ax, picture, area=1500, rasterized=True)
         is_best = picture is best
         score = f"{picture.trustworthiness:.4f}" + (", best" if is_best else "")
         ax.set_title(
@@ -128,8 +128,8 @@ def _sheet(sweep: Sweep, figure: Figure) -> Figure:
     title = f"{embedding_title(best)}, with trustworthiness{note}"
     figure.suptitle(title, y=1 - 0.1 / height, **AS_TEXT)
     corner = 1 - 1.4 / width, 1 - (header + caption) / height
-    if marks:
-        _legend(figure, marks, loc="upper left", bbox_to_anchor=corner)
+    if handles:
+        _legend(figure, handles, loc="upper left", bbox_to_anchor=corner)
     elif best.labels is not None:
         bar = figure.add_axes(
             (corner[0] + 0.2 / width, corner[1] - 1.5 / height, 0.15 / width, 1.5 / height)
@@ -138,12 +138,12 @@ def _sheet(sweep: Sweep, figure: Figure) -> Figure:
     return figure
 
 
-def _scatter(ax: Axes, picture: Embedding, area: float, rasterized: bool = False) -> Marks:
+def _scatter(ax: Axes, picture: Embedding, area: float, rasterized: bool = False) -> LegendHandles:
     """Draw the points, which share `area`, and return the classes' marks if there are classes."""
     size = float(np.clip(area / len(picture.points), area / 4000, area / 300))
     ax.set(xticks=[], yticks=[])
     ax.set_aspect("equal", adjustable="datalim")
-    marks = {}
+    handles = {}
     for series in sample_series(picture):
         look: dict[str, Any] = {"s": size, "linewidths": 0, "rasterized": rasterized}
         if series.shades is None:
@@ -152,14 +152,16 @@ def _scatter(ax: Axes, picture: Embedding, area: float, rasterized: bool = False
             look |= {"c": series.shades, "cmap": "viridis"}
         drawn = ax.scatter(series.x, series.y, **look)
         if series.listed:
-            marks[series.name] = drawn
-    return marks
+            handles[series.name] = drawn
+    return handles
 
 
-def _legend(owner: Axes | Figure, marks: Marks, **place: Any) -> None:
-    scale = 6 / math.sqrt(next(iter(marks.values())).get_sizes()[0])
+def _legend(owner: Axes | Figure, handles: LegendHandles, **place: Any) -> None:
+    scale = 6 / math.sqrt(next(iter(handles.values())).get_sizes()[0])
     look: dict[str, Any] = {"frameon": False, "fontsize": "small", "handletextpad": 0.1}
-    legend = owner.legend([*marks.values()], ["-"] * len(marks), markerscale=scale, **look, **place)
+    legend = owner.legend(
+        [*handles.values()], ["-"] * len(handles), markerscale=scale, **look, **place
+    )
     # Set afterwards, since a legend drops the names that start with an underscore.
-    for text, name in zip(legend.texts, marks, strict=True):
+    for text, name in zip(legend.texts, handles, strict=True):
         text.set(text=brief(name, 18), **AS_TEXT)

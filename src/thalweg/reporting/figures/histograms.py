@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from thalweg.core import models
 from thalweg.core.checks import unknown
 from thalweg.reporting.charts.chart import COLOURS, brief
-from thalweg.reporting.figures.canvas import AS_TEXT, checked_axes, figure_of, note
+from thalweg.reporting.figures.axes import AS_TEXT, checked_axes, figure_of, note
 from thalweg.reporting.figures.files import PictureFolder, stems
-from thalweg.runs.layer_measures import real_entries
+from thalweg.runs.layer_statistics import real_entries
 
 Panels = list[tuple[str, Tensor]]
 
@@ -54,7 +54,7 @@ def histograms(source: Any, *, layer: str | None = None, ax: Axes | None = None)
             f"{len(panels)} tensors are too many for one figure. Choose a layer=, or write a file "
             "for each layer with histogram_files."
         )
-    return _sheet(pyplot.figure(layout="constrained"), panels)
+    return _grid(pyplot.figure(layout="constrained"), panels)
 
 
 def histogram_files(
@@ -74,17 +74,17 @@ def histogram_files(
     """
     pictures, layers = PictureFolder(folder, format, transparent), _layers(source)
     return {
-        name: pictures.write(_sheet(Figure(layout="constrained"), panels), stem)
+        name: pictures.write(_grid(Figure(layout="constrained"), panels), stem)
         for (name, panels), stem in zip(layers.items(), stems(layers), strict=True)
     }
 
 
 def _layers(source: Any) -> dict[str, Panels]:
     if isinstance(source, nn.Module):
-        stored = models.weights_of(source).items()
+        tensors = models.weights_of(source).items()
         source = {
             name: tensor
-            for name, tensor in stored
+            for name, tensor in tensors
             if isinstance(tensor, Tensor) and not name.endswith("num_batches_tracked")
         }
     layers: dict[str, Panels] = {}
@@ -112,7 +112,7 @@ def _tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
         )
 
 
-def _sheet(figure: Figure, panels: Panels) -> Figure:
+def _grid(figure: Figure, panels: Panels) -> Figure:
     columns = min(len(panels), _COLUMNS)
     rows = math.ceil(len(panels) / columns)
     figure.set_size_inches(3.6 * columns, 2.8 * rows)
@@ -125,8 +125,8 @@ def _panel(ax: Axes, name: str, tensor: Tensor) -> None:
     entries = real_entries(tensor).cpu()
     finite = entries[entries.isfinite()].double().numpy()
     facts = "×".join(map(str, tensor.shape)) or "scalar"
-    if spoilt := len(entries) - len(finite):
-        facts += f", {spoilt:,} not finite"
+    if non_finite := len(entries) - len(finite):
+        facts += f", {non_finite:,} not finite"
     ax.set_title(brief(name, 40), fontsize="medium", **AS_TEXT)
     ax.set(xlabel=f"value ({facts})", ylabel="count")
     ax.spines[["top", "right"]].set_visible(False)

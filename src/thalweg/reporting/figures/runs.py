@@ -9,13 +9,13 @@ from thalweg.core.checks import check_bool, known_name, unknown
 from thalweg.diagnostics.curvature.results import Spectrum
 from thalweg.diagnostics.landscape.lines import Line
 from thalweg.diagnostics.landscape.result import Landscape
-from thalweg.diagnostics.stored import Stored
-from thalweg.reporting.charts import terrain
+from thalweg.diagnostics.store import DiagnosticsStore
 from thalweg.reporting.charts.curves import columns_of, curve_chart, curve_charts, curve_names
+from thalweg.reporting.charts.landscapes import path_charts, spectrum_chart
 from thalweg.reporting.charts.layers import QUANTITIES, overview_chart, tensor_charts
 from thalweg.reporting.comparison import Runs, open_runs
 from thalweg.reporting.figures import to_matplotlib
-from thalweg.reporting.figures.canvas import checked_axes
+from thalweg.reporting.figures.axes import checked_axes
 from thalweg.runs.layers import TensorHistory
 from thalweg.runs.run import RunSource, as_run
 
@@ -99,7 +99,7 @@ def along_path(
     if not is_loss and log is not None:
         raise ValueError('log applies only to show="loss", since the distance may be 0.')
     plane = _result(Landscape, source, name)
-    if not (charts := terrain.path_charts(plane, log=_scale(log))):
+    if not (charts := path_charts(plane, log=_scale(log))):
         raise ValueError(f"A {plane.kind} plane has no path. Give one made with along=run.")
     return to_matplotlib.figure(charts[0 if is_loss else 1], ax)
 
@@ -119,7 +119,7 @@ def line(
 
 def spectrum(source: Spectrum | RunSource, *, ax: Axes | None = None) -> Figure:
     """Draw the density of the Hessian's eigenvalues, from a `Spectrum` or a diagnosed run."""
-    return to_matplotlib.figure(terrain.spectrum_chart(_result(Spectrum, source)), ax)
+    return to_matplotlib.figure(spectrum_chart(_result(Spectrum, source)), ax)
 
 
 def layers(run: RunSource, *, show: str = "update_ratio", ax: Axes | None = None) -> Figure:
@@ -152,8 +152,8 @@ def layer(run: RunSource, name: str, *, show: str | None = None, ax: Axes | None
 def _result(kind: type[Result], source: Result | RunSource, name: str | None = None) -> Result:
     """Return `source` if it is of this kind, and else the one that is stored in that run."""
     if not isinstance(source, kind):
-        stored = Stored(as_run(source).path)
-        return cast(Result, stored.require(kind.__name__.lower(), name))
+        store = DiagnosticsStore(as_run(source).path)
+        return cast(Result, store.require(kind.__name__.lower(), name))
     if name is not None:
         raise ValueError(f"name={name!r} chooses within a run, but this is a {source!r} already.")
     return source

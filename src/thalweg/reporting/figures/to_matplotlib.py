@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib import colors, pyplot, ticker
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis as Ruler
+from matplotlib.axis import Axis as MplAxis
 from matplotlib.figure import Figure
 
 from thalweg.reporting.charts.chart import (
@@ -24,7 +24,7 @@ from thalweg.reporting.charts.chart import (
     named_ticks,
     rows_height,
 )
-from thalweg.reporting.figures.canvas import axes_or_new, figure_of, note
+from thalweg.reporting.figures.axes import axes_or_new, figure_of, note
 
 _DASHES = ("-", "--", ":", "-.")
 _SYMBOLS = {"cross": ("x", 0.97), "back": ("<", 0.9)}  # and how high each sits
@@ -66,14 +66,14 @@ def grid(charts: Sequence[Chart], title: str = "") -> Figure:
     """Draw charts side by side in a new figure, each under its title."""
     columns = min(len(charts), 2 if len(charts) == 4 else 3)
     rows = math.ceil(len(charts) / columns)
-    sheet = pyplot.figure(figsize=(4.4 * columns, 3.1 * rows), layout="constrained")
+    fig = pyplot.figure(figsize=(4.4 * columns, 3.1 * rows), layout="constrained")
     if title:
-        sheet.suptitle(_text(title))
+        fig.suptitle(_text(title))
     for place, chart in enumerate(charts, 1):
-        ax = sheet.add_subplot(rows, columns, place)
+        ax = fig.add_subplot(rows, columns, place)
         ax.set_title(_text(chart.title), loc="left", fontsize="medium")
         figure(chart, ax)
-    return sheet
+    return fig
 
 
 def _series(ax: Axes, series: Series) -> Artist:
@@ -120,21 +120,23 @@ def _borders(centres: Array) -> Array:
     return np.concatenate([[centres[0] - first / 2], middles, [centres[-1] + last / 2]])
 
 
-def _axis(ruler: Ruler, axis: Axis) -> None:
-    ruler.set_label_text(_text(axis.title))
+def _axis(mpl_axis: MplAxis, axis: Axis) -> None:
+    mpl_axis.set_label_text(_text(axis.title))
     if axis.names:
         ticks = named_ticks(axis)
-        ruler.set_ticks(list(ticks), [_text(name) for name in ticks.values()], fontsize="x-small")
-        ruler.set_inverted(True)
+        mpl_axis.set_ticks(
+            list(ticks), [_text(name) for name in ticks.values()], fontsize="x-small"
+        )
+        mpl_axis.set_inverted(True)
     elif axis.log:
-        low, high = np.log10(ruler.get_view_interval())
+        low, high = np.log10(mpl_axis.get_view_interval())
         if high - low <= 2.5:  # where powers of ten alone are too few
-            ruler.set_major_locator(ticker.FixedLocator(log_ticks(low, high)))
-            ruler.set_major_formatter("{x:g}")
-            ruler.set_minor_formatter(ticker.NullFormatter())
+            mpl_axis.set_major_locator(ticker.FixedLocator(log_ticks(low, high)))
+            mpl_axis.set_major_formatter("{x:g}")
+            mpl_axis.set_minor_formatter(ticker.NullFormatter())
     elif axis.counts:
         whole = ticker.MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
-        ruler.set_major_locator(whole)
+        mpl_axis.set_major_locator(whole)
 
 
 def _text(text: str) -> str:

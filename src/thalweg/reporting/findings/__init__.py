@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from thalweg.reporting.dossier import Dossier
 from thalweg.reporting.findings import diagnostics, losses, steps
-from thalweg.reporting.findings.finding import CannotTellError, Finding
+from thalweg.reporting.findings.finding import CheckSkippedError, Finding
+from thalweg.reporting.run_data import RunData
 from thalweg.runs.run import RunSource, as_run
 
-__all__ = ["Finding", "Verdict", "examine", "findings"]
+__all__ = ["CheckResults", "Finding", "examine", "findings"]
 
 # By what the page says of a check that passes, with causes before their effects.
 _CHECKS = {
@@ -17,14 +17,14 @@ _CHECKS = {
     "Training loss falls": losses.no_progress,
     "Most updates unclipped": steps.clipping,
     "Every layer learns": diagnostics.idle_layers,
-    "Plausible validation loss": losses.spoilt_validation,
+    "Plausible validation loss": losses.bad_validation_loss,
     "No overfitting": losses.overfitting,
     "PCA plane explains enough": diagnostics.weak_planes,
 }
 
 
 @dataclass
-class Verdict:
+class CheckResults:
     """The outcome of every check.
 
     Attributes:
@@ -51,19 +51,19 @@ def findings(run: RunSource) -> list[Finding]:
         ...     [finding.title for finding in findings(run)]
         ['The gradient was clipped on 100% of the updates.']
     """
-    return examine(Dossier(as_run(run))).findings
+    return run_checks(RunData(as_run(run))).findings
 
 
-def examine(run: Dossier) -> Verdict:
+def run_checks(run: RunData) -> CheckResults:
     """Make every check that the run has the data for."""
-    verdict = Verdict(list(steps.failure(run)))
+    checks = CheckResults(list(steps.failure(run)))
     for name, check in _CHECKS.items():
         try:
             found = list(check(run))
-        except CannotTellError as reason:
-            verdict.untested[name] = str(reason)
+        except CheckSkippedError as reason:
+            checks.untested[name] = str(reason)
         else:
-            verdict.findings += found
-            verdict.passed += [] if found else [name]
-    verdict.findings.sort(key=lambda finding: finding.severity != "problem")
-    return verdict
+            checks.findings += found
+            checks.passed += [] if found else [name]
+    checks.findings.sort(key=lambda finding: finding.severity != "problem")
+    return checks

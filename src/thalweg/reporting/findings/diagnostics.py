@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from thalweg.reporting.charts.chart import Array
-from thalweg.reporting.dossier import Dossier
-from thalweg.reporting.findings.finding import CannotTellError, Finding
+from thalweg.reporting.findings.finding import CheckSkippedError, Finding
+from thalweg.reporting.run_data import RunData
 from thalweg.reporting.wording import counted, listed, number
 from thalweg.runs.layers import TensorHistory
 
-_FEWEST_MOMENTS = 3
+_FEWEST_STEPS = 3
 _TINY_RATIO = 1e-6  # a few units in the last place of a float32
-_TINY_JOURNEY = 0.01  # of the weights' norm, over the whole run
+_TINY_TOTAL_CHANGE = 0.01  # of the weights' norm, over the whole run
 _LEAST_VARIANCE = 0.7  # a random walk's plane has 0.76
 
 _CAUSES = {
@@ -35,18 +35,18 @@ _CAUSES = {
 }
 
 
-def idle_layers(run: Dossier) -> Iterator[Finding]:
+def idle_layers(run: RunData) -> Iterator[Finding]:
     """Find the layers that are meant to be trained, and are not."""
     # A bias proves nothing: before a normalisation it has no gradient, and from 0 any ratio.
-    judged = {
+    checked = {
         name: tensor
         for name, tensor in run.layers.items()
-        if "bias" not in name.rpartition(".")[2] and _updates(tensor).size >= _FEWEST_MOMENTS
+        if "bias" not in name.rpartition(".")[2] and _updates(tensor).size >= _FEWEST_STEPS
     }
-    if not judged:
-        raise CannotTellError("there are too few statistics of the layers")
+    if not checked:
+        raise CheckSkippedError("there are too few statistics of the layers")
     idle = defaultdict(list)
-    for name, tensor in judged.items():
+    for name, tensor in checked.items():
         if cause := _cause(tensor, run.steps):
             idle[cause].append(name)
 
@@ -54,26 +54,26 @@ def idle_layers(run: Dossier) -> Iterator[Finding]:
         symptom, remedy = _CAUSES[cause]
         layers = [name.removesuffix(".weight") for name in names]
         named = listed([f"“{layer}”" for layer in layers])
-        steps = judged[names[0]].steps[_updates(judged[names[0]])]
+        steps = checked[names[0]].steps[_updates(checked[names[0]])]
         steps = steps if cause == "slow" else steps[len(steps) // 2 :]
         yield Finding(
             kind="idle_layers",
-            severity="problem" if len(names) > len(judged) / 2 else "warning",
+            severity="problem" if len(names) > len(checked) / 2 else "warning",
             title=f"Layer {named} does not learn."
             if len(names) == 1
             else f"Layers {named} do not learn.",
-            evidence=f"The weights of {len(names):,} of {counted(len(judged), 'layer')} {symptom}, "
+            evidence=f"The weights of {len(names):,} of {counted(len(checked), 'layer')} {symptom}, "
             f"at the {len(steps)} steps that were sampled from {steps[0]:,} to {steps[-1]:,}.",
             next_step=remedy,
             layers=tuple(layers),
         )
 
 
-def weak_planes(run: Dossier) -> Iterator[Finding]:
+def weak_planes(run: RunData) -> Iterator[Finding]:
     """Find PCA planes that miss much of the path which is drawn on them."""
     planes = {n: p for n, p in run.landscapes.items() if p.explained_variance is not None}
     if not planes:
-        raise CannotTellError("no PCA plane is stored")
+        raise CheckSkippedError("no PCA plane is stored")
     for name, plane in planes.items():
         assert plane.explained_variance is not None
         if (share := plane.explained_variance.sum()) >= _LEAST_VARIANCE:
@@ -101,13 +101,13 @@ def _updates(tensor: TensorHistory) -> Array:
 
 
 def _cause(tensor: TensorHistory, steps: int) -> str | None:
-    moments = _updates(tensor)
+    rows = _updates(tensor)
     # The later half, since units die on the way; and the gradient, since decay moves dead weights.
-    gradients = tensor.gradients.norm[moments[len(moments) // 2 :]]
+    gradients = tensor.gradients.norm[rows[len(rows) // 2 :]]
     if np.isnan(gradients).all():
         return "unused"
     if not np.nan_to_num(gradients).any():
         return "dead"
-    if tensor.update_ratio[moments].max() < min(_TINY_RATIO, _TINY_JOURNEY / max(steps, 1)):
+    if tensor.update_ratio[rows].max() < min(_TINY_RATIO, _TINY_TOTAL_CHANGE / max(steps, 1)):
         return "slow"
     return None

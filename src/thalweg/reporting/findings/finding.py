@@ -34,5 +34,5 @@ class Finding:
         return printable(f"{self.title} {self.evidence} {self.next_step}")
 
 
-class CannotTellError(Exception):
+class CheckSkippedError(Exception):
     """A check does not apply, or lacks its data. The message says why, for the page."""

@@ -8,8 +8,8 @@ import numpy as np
 from scipy.ndimage import minimum_filter1d
 
 from thalweg.reporting.charts.chart import Array, finite
-from thalweg.reporting.dossier import Dossier
-from thalweg.reporting.findings.finding import CannotTellError, Finding
+from thalweg.reporting.findings.finding import CheckSkippedError, Finding
+from thalweg.reporting.run_data import RunData
 from thalweg.reporting.wording import at_steps, counted, number
 
 _FEWEST = 10  # losses that show a level
@@ -27,7 +27,7 @@ class Spike:
     level: float
 
 
-def spikes(run: Dossier) -> Iterator[Finding]:
+def spikes(run: RunData) -> Iterator[Finding]:
     """Find the spikes that a guard rolled back, and those that training went through."""
     history = run.history
     if (rows := np.isfinite(targets := run.column("rolled_back_to")).nonzero()[0]).size:
@@ -44,7 +44,7 @@ def spikes(run: Dossier) -> Iterator[Finding]:
 
     steps, losses = _training_losses(run)
     if len(losses) < _FEWEST and not rows.size:
-        raise CannotTellError("there are too few updates")
+        raise CheckSkippedError("there are too few updates")
     if len(losses) >= _FEWEST and (found := find_spikes(losses)):
         worst = max(found, key=lambda spike: losses[spike.peak])
         peaks = steps[[spike.peak for spike in found]]
@@ -96,7 +96,7 @@ def find_spikes(losses: Array) -> list[Spike]:
     return [Spike(int(b[losses[b].argmax()]), float(levels[b[0]])) for b in bursts]
 
 
-def no_progress(run: Dossier) -> Iterator[Finding]:
+def no_progress(run: RunData) -> Iterator[Finding]:
     """Find a training loss that ends no lower than it began, or has lost most of its fall."""
     steps, losses = _training_losses(run)
     if run.steps and not len(losses) and not run.history["phase"].astype(bool).any():
@@ -109,7 +109,7 @@ def no_progress(run: Dossier) -> Iterator[Finding]:
         )
         return
     if len(losses) < _FEWEST_FOR_A_TREND:
-        raise CannotTellError("there are too few updates")
+        raise CheckSkippedError("there are too few updates")
     tenth = len(losses) // 10
     # The first tenth as well, since a slow fall in much noise shows only between long stretches.
     start, end = max(_start(losses), _start(losses, tenth)), float(np.median(losses[-tenth:]))
@@ -144,10 +144,10 @@ def no_progress(run: Dossier) -> Iterator[Finding]:
         )
 
 
-def spoilt_validation(run: Dossier) -> Iterator[Finding]:
+def bad_validation_loss(run: RunData) -> Iterator[Finding]:
     """Find a validation loss that is not finite, or far worse than that of the untrained model."""
     if "val/loss" not in run.history:
-        raise CannotTellError("there has been no validation")
+        raise CheckSkippedError("there has been no validation")
     result = run.summary.get("val/loss", 0.0)
     last = run.latest.get("val/loss", 0.0) if np.isfinite(result) else result
     if not np.isfinite(last):
@@ -176,12 +176,12 @@ def spoilt_validation(run: Dossier) -> Iterator[Finding]:
         )
 
 
-def overfitting(run: Dossier) -> Iterator[Finding]:
+def overfitting(run: RunData) -> Iterator[Finding]:
     """Find a validation loss that has left its best behind while the training loss fell."""
     known = np.isfinite(val := run.column("val/loss"))
     when, val = run.history["step"][known], val[known]
     if len(val) < 3:
-        raise CannotTellError("there are fewer than three validations")
+        raise CheckSkippedError("there are fewer than three validations")
     best = int(val.argmin())
     # The last two, since one high validation may be noise; and by more than a fitted model's is.
     margin = max(abs(val[best]) / 10, (val[0] - val[best]) / 20)
@@ -210,7 +210,7 @@ def overfitting(run: Dossier) -> Iterator[Finding]:
     )
 
 
-def _training_losses(run: Dossier) -> tuple[Array, Array]:
+def _training_losses(run: RunData) -> tuple[Array, Array]:
     losses = run.column("train/loss")
     updates = np.isfinite(losses) & ~run.history["skipped"]
     return run.history["step"][updates], losses[updates]

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from thalweg.reporting.charts.chart import Array, finite
-from thalweg.reporting.dossier import Dossier
-from thalweg.reporting.findings.finding import CannotTellError, Finding
+from thalweg.reporting.findings.finding import CheckSkippedError, Finding
+from thalweg.reporting.run_data import RunData
 from thalweg.reporting.wording import at_steps, counted, listed, number, place
 
 _LOW_SCALE = 8  # at which small gradients vanish in float16
 _DEEP_FALL = 4096
-_SEARCH = 24  # overflows that a scaler may spend on finding its level: from 2^24 down to 1
+_SCALE_SEARCH = 24  # overflows that a scaler may spend on finding its level: from 2^24 down to 1
 _MANY = 0.05  # of the steps
 _MOST_PLACES = 3
 _FEWEST_UPDATES = 10
@@ -27,7 +27,7 @@ _REMEDIES = {
 }
 
 
-def failure(run: Dossier) -> Iterator[Finding]:
+def failure(run: RunData) -> Iterator[Finding]:
     """Find an error that ended the run."""
     if run.status == "failed":
         when = f"after step {run.steps:,}" if run.steps else "before its first step"
@@ -41,12 +41,12 @@ def failure(run: Dossier) -> Iterator[Finding]:
         )
 
 
-def overflows(run: Dossier) -> Iterator[Finding]:
+def overflows(run: RunData) -> Iterator[Finding]:
     """Find non-finite steps, other than those by which a loss scaler finds its level."""
     history = run.history
     if not run.steps:
-        raise CannotTellError("no step is recorded")
-    faults = history["phase"].astype(bool) & ~_routine(run)
+        raise CheckSkippedError("no step is recorded")
+    faults = history["phase"].astype(bool) & ~_scaler_overflows(run)
     places = defaultdict(list)
     for row in faults.nonzero()[0]:
         places[history["phase"][row], history["culprit"][row]].append(row)
@@ -81,10 +81,10 @@ def overflows(run: Dossier) -> Iterator[Finding]:
         )
 
 
-def collapsing_scale(run: Dossier) -> Iterator[Finding]:
+def collapsing_scale(run: RunData) -> Iterator[Finding]:
     """Find a loss scale that fell further than its search for a level explains."""
     if "loss_scale" not in run.history:
-        raise CannotTellError("there is no loss scaler")
+        raise CheckSkippedError("there is no loss scaler")
     if (row := _collapse(run)) is None:
         return
     scale, steps = run.history["loss_scale"], run.history["step"]
@@ -102,14 +102,14 @@ def collapsing_scale(run: Dossier) -> Iterator[Finding]:
     )
 
 
-def clipping(run: Dossier) -> Iterator[Finding]:
+def clipping(run: RunData) -> Iterator[Finding]:
     """Find a limit on the gradient's norm that most updates exceed."""
     limit = run.record.recipe.get("clip")
     if not isinstance(limit, int | float):  # a Clip of another kind is recorded by its name
-        raise CannotTellError("the global norm is not clipped")
+        raise CheckSkippedError("the global norm is not clipped")
     norms = finite(run.column("grad_norm")[~run.history["skipped"]])
     if len(norms) < _FEWEST_UPDATES:
-        raise CannotTellError("there are too few updates")
+        raise CheckSkippedError("there are too few updates")
     if (clipped := int((norms > limit).sum())) > len(norms) / 2:
         yield Finding(
             kind="clipping",
@@ -122,19 +122,21 @@ def clipping(run: Dossier) -> Iterator[Finding]:
         )
 
 
-def _routine(run: Dossier) -> Array:
+def _scaler_overflows(run: RunData) -> Array:
     """Mark the overflows of scaled gradients that a healthy scaler brings about by trying."""
-    routine: Array = (run.history["phase"] == "backward") & (run.column("loss_scale") > _LOW_SCALE)
+    from_scaler: Array = (run.history["phase"] == "backward") & (
+        run.column("loss_scale") > _LOW_SCALE
+    )
     is_healthy = (
         run.record.recipe.get("scaler") != "static"
-        and routine.sum() <= _SEARCH + _MANY * len(routine)
+        and from_scaler.sum() <= _SCALE_SEARCH + _MANY * len(from_scaler)
         and not run.history["skipped"].all()
         and _collapse(run) is None
     )
-    return routine & is_healthy
+    return from_scaler & is_healthy
 
 
-def _collapse(run: Dossier) -> int | None:
+def _collapse(run: RunData) -> int | None:
     """Return the row of the lowest scale, if it is very low or far below one that had worked."""
     scale = run.column("loss_scale")
     if not np.isfinite(scale).any():

@@ -12,35 +12,35 @@ from plotly.offline import get_plotlyjs
 from thalweg.core.notices import printable
 from thalweg.reporting import comparison, overview, wording
 from thalweg.reporting.charts.chart import colour_and_variant
-from thalweg.reporting.dossier import Dossier
-from thalweg.reporting.findings import examine
+from thalweg.reporting.findings import run_checks
 from thalweg.reporting.page.sections import sections
+from thalweg.reporting.run_data import RunData
 
 
-def run_page(run: Dossier) -> str:
+def run_page(run: RunData) -> str:
     """Write the report of one run."""
     record, settings = run.record, overview.settings(run)
     del settings["model"], settings["parameters"]
     byline = [f"{record.model}, {wording.counted(record.parameters, 'parameter')}"]
     if record.starts:
         started = datetime.fromisoformat(record.starts[0]["time"])
-        byline += [wording.machine(record.starts[-1]), f"started {_moment(started)}"]
+        byline += [wording.machine(record.starts[-1]), f"started {_timestamp(started)}"]
     if record.name:
         byline.append(run.id)
-    facts = {"byline": byline, "tiles": overview.tiles(run), "verdict": examine(run)}
+    facts = {"byline": byline, "tiles": overview.tiles(run), "checks": run_checks(run)}
     return _render("run.html", [run], settings, run=run, **facts)
 
 
-def comparison_page(runs: Sequence[Dossier]) -> str:
+def comparison_page(runs: Sequence[RunData]) -> str:
     """Write the report of several runs."""
-    verdicts = [examine(run) for run in runs]
-    columns, differing = comparison.table(runs, verdicts), comparison.differing_settings(runs)
+    checks_by_run = [run_checks(run) for run in runs]
+    columns, differing = comparison.table(runs, checks_by_run), comparison.differing_settings(runs)
     shared = {name: v for name, v in overview.settings(runs[0]).items() if name not in differing}
     return _render(
         "comparison.html",
         runs,
         shared,
-        verdicts=verdicts,
+        checks_by_run=checks_by_run,
         columns=columns,
         csv=comparison.as_csv(columns),
         differing_code=comparison.differing_code(runs),
@@ -48,12 +48,12 @@ def comparison_page(runs: Sequence[Dossier]) -> str:
 
 
 def _render(
-    template: str, runs: Sequence[Dossier], settings: Mapping[str, Any], **values: Any
+    template: str, runs: Sequence[RunData], settings: Mapping[str, Any], **values: Any
 ) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(_source),
         autoescape=True,
-        finalize=_legible,
+        finalize=_escaped,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -67,7 +67,7 @@ def _render(
         chosen={name: value for name, value in settings.items() if name not in defaults},
         defaults=defaults,
         version=importlib.metadata.version("thalweg"),
-        now=_moment(datetime.now(UTC)),
+        now=_timestamp(datetime.now(UTC)),
         style=_source("report.css"),
         script=_source("report.js"),
         plotly=get_plotlyjs(),
@@ -79,10 +79,10 @@ def _source(name: str) -> str:
     return (resources.files(__package__) / name).read_text(encoding="utf-8")
 
 
-def _legible(value: Any) -> Any:
+def _escaped(value: Any) -> Any:
     """Spell out control characters, which could reorder the page, and those that UTF-8 lacks."""
     return " ".join(map(printable, value.split("\n"))) if type(value) is str else value
 
 
-def _moment(time: datetime) -> str:
+def _timestamp(time: datetime) -> str:
     return f"{time:%Y-%m-%d %H:%M} UTC"

@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from thalweg.diagnostics.landscape.drawing import is_logarithmic
 from thalweg.diagnostics.landscape.lines import Line
+from thalweg.diagnostics.landscape.plotting import is_logarithmic
 from thalweg.diagnostics.landscape.result import Landscape
-from thalweg.reporting.charts import layers, terrain
+from thalweg.reporting.charts import landscapes, layers
 from thalweg.reporting.charts.chart import Array, Chart, finite
 from thalweg.reporting.charts.curves import curve_charts
 from thalweg.reporting.charts.embedding import describe_embedding, embedding_chart
-from thalweg.reporting.dossier import Dossier
 from thalweg.reporting.page.panels import Panel, Section, View, Views
+from thalweg.reporting.run_data import RunData
 
 _TITLES = {
     "pca": "Along the training path",
@@ -25,7 +25,7 @@ _TITLES = {
 _DIAGNOSE = "Not measured. Call tw.diagnose(run, loss, data), then tw.report(run) again."
 
 
-def sections(runs: Sequence[Dossier]) -> list[Section]:
+def sections(runs: Sequence[RunData]) -> list[Section]:
     """Draw all that the runs hold. What cannot be overlaid gets a control to choose the run."""
     curves = curve_charts(runs)
     sharpness = curves.pop("sharpness", None)
@@ -35,7 +35,7 @@ def sections(runs: Sequence[Dossier]) -> list[Section]:
         Section("Curves", _curves([*curves.values()]), "No step is recorded yet."),
         Section("Landscapes", _of_each(runs, _landscapes), _DIAGNOSE),
         Section("Curvature", _curvature(runs, sharpness), _absence(runs[0], "spectrum")),
-        Section("Layers", _layers(runs), runs[0].layers_trouble or no_layers),
+        Section("Layers", _layers(runs), runs[0].layers_error or no_layers),
         Section("Embedding", _of_each(runs, _embedding), _absence(runs[0], "embedding")),
     ]
 
@@ -46,7 +46,7 @@ def _curves(charts: Sequence[Chart]) -> list[Panel]:
     return [Panel({(): View(charts, text if is_noisy else "")}, shares_key=True)] if charts else []
 
 
-def _curvature(runs: Sequence[Dossier], sharpness: Chart | None) -> list[Panel]:
+def _curvature(runs: Sequence[RunData], sharpness: Chart | None) -> list[Panel]:
     spectra = _of_each(runs, _spectrum)
     if sharpness is None:
         return spectra
@@ -58,14 +58,14 @@ def _curvature(runs: Sequence[Dossier], sharpness: Chart | None) -> list[Panel]:
     return [Panel.of([sharpness, *spectra[0].first.charts], spectra[0].first.text)]
 
 
-def _layers(runs: Sequence[Dossier]) -> list[Panel]:
+def _layers(runs: Sequence[RunData]) -> list[Panel]:
     panels = _of_each(runs, _all_layers)
     if panels and len(runs) == 1:
         return [replace(panels[0], picks="Parameter"), _each_layer(runs[0])]
     return panels
 
 
-def _of_each(runs: Sequence[Dossier], draw: Callable[[Dossier], Iterator[Panel]]) -> list[Panel]:
+def _of_each(runs: Sequence[RunData], draw: Callable[[RunData], Iterator[Panel]]) -> list[Panel]:
     if len(runs) == 1:
         return list(draw(runs[0]))
     alike: dict[tuple[str, ...], Views] = defaultdict(dict)
@@ -77,33 +77,35 @@ def _of_each(runs: Sequence[Dossier], draw: Callable[[Dossier], Iterator[Panel]]
     return [Panel(views, ["Run", *controls], title) for (title, *controls), views in alike.items()]
 
 
-def _landscapes(run: Dossier) -> Iterator[Panel]:
+def _landscapes(run: RunData) -> Iterator[Panel]:
     for name, plane in run.landscapes.items():
         title = _TITLES.get(name, name) + (f" ({plane.title})" if plane.title else "")
-        yield _plane(plane, title, _age(run, "landscape", name))
-    for name, line in run.stored.lines().items():
-        yield _line(line, _TITLES.get(name, name), _age(run, "line", name))
-    for (kind, name), note in run.stored.notes().items():
+        yield _plane(plane, title, _staleness_note(run, "landscape", name))
+    for name, line in run.diagnostics.lines().items():
+        yield _line(line, _TITLES.get(name, name), _staleness_note(run, "line", name))
+    for (kind, name), note in run.diagnostics.notes().items():
         if kind in ("landscape", "line"):
             yield Panel.of([], note, title=_TITLES.get(name, name))
 
 
-def _plane(plane: Landscape, title: str, age: str) -> Panel:
+def _plane(plane: Landscape, title: str, staleness_note: str) -> Panel:
     views: Views = {}
-    stops = terrain.replay_stops(plane)
+    stops = landscapes.replay_stops(plane)
     for metric, scale, log in _choices({"loss": plane.loss} | plane.metrics):
-        charts = terrain.plane_charts(plane, metric, log=log)
-        charts += terrain.path_charts(plane, log=log if metric == "loss" else None)
-        views[metric, scale] = View(charts, terrain.describe_plane(plane, metric) + age, stops)
+        charts = landscapes.plane_charts(plane, metric, log=log)
+        charts += landscapes.path_charts(plane, log=log if metric == "loss" else None)
+        views[metric, scale] = View(
+            charts, landscapes.describe_plane(plane, metric) + staleness_note, stops
+        )
     if not views:
-        return Panel.of([], terrain.describe_plane(plane, "loss"), title=title)
+        return Panel.of([], landscapes.describe_plane(plane, "loss"), title=title)
     return Panel(views, ["Show", "Scale"], title)
 
 
-def _line(line: Line, title: str, age: str) -> Panel:
-    text = terrain.describe_line(line) + age
+def _line(line: Line, title: str, staleness_note: str) -> Panel:
+    text = landscapes.describe_line(line) + staleness_note
     views: Views = {
-        (metric, scale): View([terrain.line_chart(line, metric, log=log)], text)
+        (metric, scale): View([landscapes.line_chart(line, metric, log=log)], text)
         for metric, scale, log in _choices({"loss": line.losses} | line.metrics)
     }
     if not views:
@@ -121,26 +123,26 @@ def _choices(quantities: Mapping[str, Array]) -> Iterator[tuple[str, str, bool]]
                     yield name, "logarithmic" if log else "linear", log
 
 
-def _spectrum(run: Dossier) -> Iterator[Panel]:
-    if spectrum := run.stored.spectrum():
-        text = terrain.describe_spectrum(spectrum) + _age(run, "spectrum")
-        yield Panel.of([terrain.spectrum_chart(spectrum)], text)
+def _spectrum(run: RunData) -> Iterator[Panel]:
+    if spectrum := run.diagnostics.spectrum():
+        text = landscapes.describe_spectrum(spectrum) + _staleness_note(run, "spectrum")
+        yield Panel.of([landscapes.spectrum_chart(spectrum)], text)
 
 
-def _embedding(run: Dossier) -> Iterator[Panel]:
-    if (embedding := run.stored.embedding()) is not None:
-        text = describe_embedding(embedding) + _age(run, "embedding")
+def _embedding(run: RunData) -> Iterator[Panel]:
+    if (embedding := run.diagnostics.embedding()) is not None:
+        text = describe_embedding(embedding) + _staleness_note(run, "embedding")
         yield Panel.of([embedding_chart(embedding)], text)
 
 
-def _all_layers(run: Dossier) -> Iterator[Panel]:
+def _all_layers(run: RunData) -> Iterator[Panel]:
     if run.layers:
         charts = (layers.overview_chart(run.layers, quantity) for quantity in layers.QUANTITIES)
         views: Views = {(chart.title.lower(),): View([chart]) for chart in charts}
         yield Panel(views, ["Show"], "All parameters")
 
 
-def _each_layer(run: Dossier) -> Panel:
+def _each_layer(run: RunData) -> Panel:
     views: Views = {}
     for name, tensor in run.layers.items():
         shape = " × ".join(map(str, tensor.shape)) or "scalar"
@@ -152,13 +154,13 @@ def _each_layer(run: Dossier) -> Panel:
     return Panel(views, ["Parameter"], "One parameter")
 
 
-def _absence(run: Dossier, kind: str) -> str:
-    return run.stored.notes().get((kind, ""), _DIAGNOSE)
+def _absence(run: RunData, kind: str) -> str:
+    return run.diagnostics.notes().get((kind, ""), _DIAGNOSE)
 
 
-def _age(run: Dossier, kind: str, name: str = "") -> str:
+def _staleness_note(run: RunData, kind: str, name: str = "") -> str:
     """Say so if the run has gone on since this was measured."""
-    step = run.stored.step(kind, name)
+    step = run.diagnostics.step(kind, name)
     if step is None or step >= run.steps or step == run.record.best_step:
         return ""
     return f" The run was then at step {step:,}; call tw.diagnose again to catch up."

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from thalweg.core.notices import printable
-from thalweg.diagnostics.landscape.drawing import LEVELS
+from thalweg.diagnostics.landscape.plotting import LEVELS
 from thalweg.reporting.charts.chart import (
     BLUE,
     Axis,

@@ -17,7 +17,7 @@ from thalweg.runs.trackers.settings import Tracker, place_of, tracker_at
 
 FORMAT = 1
 _FILE = Path("trackers", "index.json")
-_PATIENCE = 30.0  # seconds, for a lock that is held during one small write
+_LOCK_TIMEOUT = 30.0  # seconds, for a lock that is held during one small write
 
 # The trackers that this process was given, with the credentials that the file leaves out.
 _given: dict[str, Tracker] = {}
@@ -85,7 +85,7 @@ def note(run: Path, tracker: Tracker, *, pending: bool) -> None:
         index.trackers = list(entries.values())
 
 
-def fall_behind(run: Path) -> None:
+def mark_pending(run: Path) -> None:
     """Record that training starts, which leaves behind also the mirrors that it is not given."""
     if (run / _FILE).exists():
         with _editing(run) as index:
@@ -100,7 +100,7 @@ def sending_lock(run: Path, tracker: Tracker) -> FileLock:
 @contextmanager
 def _editing(run: Path) -> Iterator[Index]:
     (run / _FILE.parent).mkdir(exist_ok=True)
-    with FileLock(run / _FILE.parent / ".lock", timeout=_PATIENCE):
+    with FileLock(run / _FILE.parent / ".lock", timeout=_LOCK_TIMEOUT):
         index = read(run)
         before = asdict(index) if (run / _FILE).exists() else None
         yield index

@@ -48,10 +48,10 @@ def mirroring(run_path: Path, trackers: Sequence[Tracker]) -> Iterator[None]:
     run = run_path.resolve()
     with ExitStack() as stack:
         senders = []
-        with _forgiving(run):
-            index.fall_behind(run)
+        with _warning_on_failure(run):
+            index.mark_pending(run)
         for tracker in trackers:
-            with _forgiving(run):
+            with _warning_on_failure(run):
                 index.note(run, tracker, pending=True)
                 senders.append(stack.enter_context(closing(Sender(run, tracker, follow=True))))
         try:
@@ -60,8 +60,8 @@ def mirroring(run_path: Path, trackers: Sequence[Tracker]) -> Iterator[None]:
             for sender in senders:
                 sender.finish()
             for sender in senders:
-                with _forgiving(run):
-                    sender.wait(patient=False)
+                with _warning_on_failure(run):
+                    sender.wait(extend_deadline=False)
                     index.note(run, sender.tracker, pending=False)
 
 
@@ -69,24 +69,24 @@ def catch_up(run_path: Path, trackers: Sequence[Tracker]) -> None:
     """For a skipped job, complete those of its mirrors that a kill or an outage left behind."""
     run = run_path.resolve()
     for tracker in trackers:
-        with _forgiving(run):
+        with _warning_on_failure(run):
             entries = index.read(run).trackers
             if any(entry.pending and entry.place == place_of(tracker) for entry in entries):
-                _send(run, tracker, patient=False)
+                _send(run, tracker, extend_deadline=False)
 
 
 def send_report(run: Path, report: Path) -> None:
     """Send a new report to those of the run's trackers that can hold one, or warn."""
     run, entries = run.resolve(), []
-    with _forgiving(run):
+    with _warning_on_failure(run):
         entries = [entry for entry in index.read(run).trackers if entry.place["kind"] == "mlflow"]
     for entry in entries:
         # Looking at a run from someone else must not contact a server of their choice.
         if entry.folder != str(run):
             logger.info(f"The run has moved, so its report is not sent to MLflow. {_advice(run)}")
             continue
-        with _forgiving(run):
-            _send(run, entry.tracker(), patient=False, report=report)
+        with _warning_on_failure(run):
+            _send(run, entry.tracker(), extend_deadline=False, report=report)
 
 
 def sync(
@@ -118,7 +118,7 @@ def sync(
     for choice in chosen:
         try:
             tracker = choice.tracker() if isinstance(choice, index.Entry) else choice
-            lines.append(_send(folder, tracker, patient=True))
+            lines.append(_send(folder, tracker, extend_deadline=True))
         except _FAILURES as error:
             errors.append(error)
     if errors:
@@ -127,22 +127,22 @@ def sync(
     return lines
 
 
-def _send(run: Path, tracker: Tracker, *, patient: bool, report: Path | None = None) -> str:
+def _send(run: Path, tracker: Tracker, *, extend_deadline: bool, report: Path | None = None) -> str:
     from thalweg.runs.record import Record  # late, since these import torch
     from thalweg.runs.run import Run
 
     starts = len(Record.read(run).starts)
-    dead_starts = None if Run(run).status == "running" else starts
-    with closing(Sender(run, tracker, dead_starts=dead_starts, report=report)) as sender:
+    ended_starts = None if Run(run).status == "running" else starts
+    with closing(Sender(run, tracker, ended_starts=ended_starts, report=report)) as sender:
         sender.finish()
-        complete, line = sender.wait(patient=patient)
+        complete, line = sender.wait(extend_deadline=extend_deadline)
     if complete:
-        index.note(run, tracker, pending=dead_starts is None)
+        index.note(run, tracker, pending=ended_starts is None)
     return line
 
 
 @contextmanager
-def _forgiving(run: Path) -> Iterator[None]:
+def _warning_on_failure(run: Path) -> Iterator[None]:
     try:
         yield
     except _FAILURES as error:

@@ -22,10 +22,10 @@ def legal(name: str) -> str:
     """
     # MLflow reads a key as a path, and on Windows refuses the colon.
     parts = re.sub(r"[^\w./ -]", "_", name).split("/")
-    likeness = "/".join(re.sub(r"^\.\.|^\.?$", "_", part) for part in parts)
-    if likeness == name and len(name) <= _LONGEST_KEY:
+    sanitized = "/".join(re.sub(r"^\.\.|^\.?$", "_", part) for part in parts)
+    if sanitized == name and len(name) <= _LONGEST_KEY:
         return name
-    return f"{likeness[: _LONGEST_KEY - 7]}-{digest(name)[:6]}"
+    return f"{sanitized[: _LONGEST_KEY - 7]}-{digest(name)[:6]}"
 
 
 def flat_params(settings: dict[str, Any]) -> dict[str, str]:

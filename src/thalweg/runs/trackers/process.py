@@ -17,7 +17,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from thalweg.runs.trackers import index
-from thalweg.runs.trackers.sender import Order
+from thalweg.runs.trackers.sender import SendRequest
 from thalweg.runs.trackers.settings import MLflow, Tracker, label, place_of
 
 _START_UP = 120.0  # seconds for imports and a new database, on a busy machine
@@ -38,7 +38,7 @@ class Sender:
 
     Args:
         follow: Keep sending until `finish`, since this process is training the run.
-        dead_starts: How many starts the run has, if nobody is training it.
+        ended_starts: How many starts the run has, if nobody is training it.
         report: The file to send as the report, in place of the run's own.
     """
 
@@ -48,18 +48,18 @@ class Sender:
         tracker: Tracker,
         *,
         follow: bool = False,
-        dead_starts: int | None = None,
+        ended_starts: int | None = None,
         report: Path | None = None,
     ) -> None:
         self.tracker = tracker
-        order = Order(
+        request = SendRequest(
             run=str(run),
             report=str(report or run / "report.html"),
             salt=index.salt_of(run),
             place=place_of(tracker) | ({"uri": tracker.uri} if isinstance(tracker, MLflow) else {}),
             timeout=tracker.timeout,
             follow=follow,
-            dead_starts=dead_starts,
+            ended_starts=ended_starts,
         )
         paths = [str(Path(entry).absolute()) for entry in sys.path]
         self._process = subprocess.Popen(
@@ -72,37 +72,37 @@ class Sender:
         self._answers: queue.SimpleQueue[tuple[str, str]] = queue.SimpleQueue()
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._finishing_since = math.inf
-        self._tell(json.dumps(asdict(order)))
+        self._write_line(json.dumps(asdict(request)))
 
     def finish(self) -> None:
         """Ask for the rest to be sent, and start the clock."""
         self._finishing_since = time.monotonic()
-        self._tell("finish")
+        self._write_line("finish")
         self._reader.start()
 
-    def wait(self, *, patient: bool) -> tuple[bool, str]:
+    def wait(self, *, extend_deadline: bool) -> tuple[bool, str]:
         """Wait after `finish`. Return whether the mirror is complete, and a line about it.
 
         Args:
-            patient: Count the tracker's timeout from its last sign of life, not from `finish`.
+            extend_deadline: Count the tracker's timeout from its last sign of life, not from `finish`.
 
         Raises:
             OSError, ValueError: If not everything was sent.
         """
         timeout, name = self.tracker.timeout, label(self.tracker)
-        deadline = self._finishing_since + (max(timeout, _START_UP) if patient else timeout)
+        deadline = self._finishing_since + (max(timeout, _START_UP) if extend_deadline else timeout)
         while True:
             left = min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX)
             try:
                 kind, text = self._answers.get(timeout=left)
             except queue.Empty:
-                problem = "did not answer" if patient else "did not take everything"
+                problem = "did not answer" if extend_deadline else "did not take everything"
                 raise TimeoutError(f"{name} {problem} within {timeout:g} s.") from None
             if kind in _ERRORS:
                 raise _ERRORS[kind](f"Cannot send to {name}: {text}.")
             if kind != "working":
                 return kind == "done", f"{name}: {text}."
-            if patient:
+            if extend_deadline:
                 deadline = time.monotonic() + timeout
 
     def close(self) -> None:
@@ -117,7 +117,7 @@ class Sender:
         if self._reader.ident is None:
             self._process.stdout.close()
 
-    def _tell(self, line: str) -> None:
+    def _write_line(self, line: str) -> None:
         assert self._process.stdin
         with suppress(OSError):  # if it has ended, its answer says why
             self._process.stdin.write(f"{line}\n".encode())

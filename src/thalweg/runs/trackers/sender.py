@@ -1,6 +1,6 @@
 """The process that feeds one tracker with one run.
 
-It reads an `Order` from its input, and follows the run until a second line tells it to finish.
+It reads an `SendRequest` from its input, and follows the run until a second line tells it to finish.
 From then on it answers in lines of JSON: `["working", ""]` as a sign of life, and in the end
 "done", "busy", "unreachable", "refused" or "failed", with a text.
 """
@@ -22,8 +22,8 @@ from filelock import Timeout
 
 from thalweg.core.notices import printable
 from thalweg.runs.trackers import index, uris
+from thalweg.runs.trackers.run_reader import MetricsTail, Point, RunInfo, read_run_info
 from thalweg.runs.trackers.settings import MLflow, Tracker, label, tracker_at
-from thalweg.runs.trackers.source import Facts, Point, Tail, read_facts
 
 _INTERVAL = 1.0  # seconds between looks at the run
 _LONGEST_PAUSE = 60.0
@@ -34,13 +34,13 @@ _ALLOCATIONS_PER_COLLECTION = 100_000  # at Python's 700, collecting takes much 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class SendRequest:
     """What to send, and where.
 
     Attributes:
         place: With its credentials, which is why the order is not on the command line.
         follow: The parent is training the run. Otherwise it is sent once, as it is.
-        dead_starts: How many starts the run had, if nobody is training it.
+        ended_starts: How many starts the run had, if nobody is training it.
     """
 
     run: str
@@ -49,7 +49,7 @@ class Order:
     place: dict[str, str]
     timeout: float
     follow: bool
-    dead_starts: int | None
+    ended_starts: int | None
 
 
 class Writer(Protocol):
@@ -62,30 +62,32 @@ class Writer(Protocol):
     where: str
     last_steps: dict[str, int]
 
-    def begin(self, facts: Facts) -> None: ...
+    def begin(self, info: RunInfo) -> None: ...
     def add(self, points: list[Point]) -> None: ...
-    def end(self, facts: Facts, report: Path) -> bool: ...
+    def end(self, info: RunInfo, report: Path) -> bool: ...
 
 
-class Feeder:
+class Uploader:
     """Brings a mirror up to date, as often as asked."""
 
-    def __init__(self, order: Order, tracker: Tracker, alive: Callable[[], None]) -> None:
-        self._order, self._tracker, self._alive = order, tracker, alive
-        self._connection: tuple[Writer, Tail] | None = None
+    def __init__(
+        self, request: SendRequest, tracker: Tracker, heartbeat: Callable[[], None]
+    ) -> None:
+        self._request, self._tracker, self._heartbeat = request, tracker, heartbeat
+        self._connection: tuple[Writer, MetricsTail] | None = None
         self._values, self._reported = 0, False
 
     def send(self) -> str:
         """Send what is missing, and describe all that has been sent so far."""
-        order = self._order
+        request = self._request
         # Read before the metrics, so that a run never shows as finished without its last steps.
-        facts = read_facts(Path(order.run), order.salt, order.dead_starts)
+        info = read_run_info(Path(request.run), request.salt, request.ended_starts)
         # After a failure nobody knows what arrived, so the next try connects anew and asks.
         connection, self._connection = self._connection, None
-        writer, tail = connection or self._connect(facts)
-        writer.begin(facts)
+        writer, tail = connection or self._connect(info)
+        writer.begin(info)
         batch: list[Point] = []
-        for points in tail.points(facts):
+        for points in tail.points(info):
             for point in points:
                 # Steps after a checkpoint are trained again, and may have been sent before.
                 if point.step > writer.last_steps.get(point.key, -1):
@@ -93,18 +95,18 @@ class Feeder:
                     batch.append(point)
             if len(batch) >= _BATCH:
                 self._add(writer, batch)
-            self._alive()
+            self._heartbeat()
         self._add(writer, batch)
-        self._reported |= writer.end(facts, Path(order.report))
+        self._reported |= writer.end(info, Path(request.report))
         self._connection = writer, tail
         sent = f"{self._values:,} values" + (" and the report" if self._reported else "")
-        return f"sent {sent} to {writer.where}, which is {facts.status}"
+        return f"sent {sent} to {writer.where}, which is {info.status}"
 
-    def _connect(self, facts: Facts) -> tuple[Writer, Tail]:
-        backend = import_module(f"thalweg.runs.trackers.to_{self._order.place['kind']}")
+    def _connect(self, info: RunInfo) -> tuple[Writer, MetricsTail]:
+        backend = import_module(f"thalweg.runs.trackers.to_{self._request.place['kind']}")
         backend.prepare(self._tracker)
-        self._alive()
-        return backend.Writer(self._tracker, facts), Tail(Path(self._order.run))
+        self._heartbeat()
+        return backend.Writer(self._tracker, info), MetricsTail(Path(self._request.run))
 
     def _add(self, writer: Writer, batch: list[Point]) -> None:
         if batch:
@@ -119,7 +121,7 @@ class Parent:
     def __init__(self, pid: int) -> None:
         self.finishing = threading.Event()
         self._answered = 0.0
-        self._answers, self._terminal = _take(sys.stdout), _take(sys.stderr)
+        self._answers, self._terminal = _reserve(sys.stdout), _reserve(sys.stderr)
         threading.Thread(target=self._listen, daemon=True).start()
         if os.name == "posix":
             threading.Thread(target=self._watch, args=[pid], daemon=True).start()
@@ -127,13 +129,13 @@ class Parent:
     def answer(self, kind: str, text: str = "") -> None:
         print(json.dumps([kind, text]), file=self._answers, flush=True)
 
-    def show_life(self) -> None:
+    def heartbeat(self) -> None:
         # Until the parent waits, it does not read, and the pipe would fill.
         if self.finishing.is_set() and time.monotonic() - self._answered > 0.1:
             self._answered = time.monotonic()
             self.answer("working")
 
-    def tell_user(self, message: str) -> None:
+    def notify_user(self, message: str) -> None:
         with suppress(OSError):
             print(f"thalweg: {printable(message)}", file=self._terminal, flush=True)
 
@@ -152,38 +154,38 @@ class Parent:
 def main(parent_pid: int) -> None:
     """Carry out the order on the standard input."""
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-    order = Order(**json.loads(sys.stdin.readline()))
+    request = SendRequest(**json.loads(sys.stdin.readline()))
     parent = Parent(parent_pid)
-    if not order.follow:
+    if not request.follow:
         parent.finishing.set()
-    parent.answer(*_serve(order, parent))
+    parent.answer(*_serve(request, parent))
     os._exit(0)  # libraries' threads and exit handlers have nothing left to send
 
 
-def _serve(order: Order, parent: Parent) -> tuple[str, str]:
-    tracker = tracker_at(order.place, order.timeout)
-    lock = index.sending_lock(Path(order.run), tracker)
+def _serve(request: SendRequest, parent: Parent) -> tuple[str, str]:
+    tracker = tracker_at(request.place, request.timeout)
+    lock = index.sending_lock(Path(request.run), tracker)
     try:
-        lock.acquire(timeout=-1 if order.follow else 0)
+        lock.acquire(timeout=-1 if request.follow else 0)
     except Timeout:
-        if order.dead_starts is None:
+        if request.ended_starts is None:
             return "busy", "the job that is training the run is sending it too"
-        parent.show_life()
+        parent.heartbeat()
         lock.acquire()
 
-    feeder = Feeder(order, tracker, parent.show_life)
+    uploader = Uploader(request, tracker, parent.heartbeat)
     pause, tries_left, told = _INTERVAL, _LAST_TRIES, False
     while True:
         last = parent.finishing.is_set()
         try:
-            sent = feeder.send()
+            sent = uploader.send()
         except Exception as error:
             kind, reason = _explain(error, tracker)
             if last and not (tries_left := tries_left - 1):
                 return kind, reason
             if not (told or parent.finishing.is_set()):
                 told = True
-                parent.tell_user(
+                parent.notify_user(
                     f"Cannot send to {label(tracker)} ({reason}). Training goes on, and sending "
                     "is tried again."
                 )
@@ -211,7 +213,7 @@ def _explain(error: BaseException, tracker: Tracker) -> tuple[str, str]:
     return kind, " ".join(reason.split())[:_LONGEST_REASON].rstrip(".")
 
 
-def _take(stream: TextIO) -> TextIO:
+def _reserve(stream: TextIO) -> TextIO:
     """Keep a standard stream for ourselves. What libraries print there may quote credentials."""
     ours = os.fdopen(os.dup(stream.fileno()), "w", errors="backslashreplace")
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -15,8 +15,8 @@ from mlflow.exceptions import MlflowException
 
 from thalweg.core import files
 from thalweg.runs.trackers import names, uris
+from thalweg.runs.trackers.run_reader import Point, RunInfo
 from thalweg.runs.trackers.settings import MLflow
-from thalweg.runs.trackers.source import Facts, Point
 
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 _LONGEST_VALUE = 6000
@@ -43,28 +43,28 @@ def prepare(tracker: MLflow) -> None:
 class Writer:
     """Finds or creates the MLflow run, and adds what it lacks."""
 
-    def __init__(self, tracker: MLflow, facts: Facts) -> None:
+    def __init__(self, tracker: MLflow, info: RunInfo) -> None:
         self._client = MlflowClient(tracker.uri)
-        run = self._find_or_create(self._experiment(tracker.experiment), facts)
+        run = self._find_or_create(self._experiment(tracker.experiment), info)
         self._id, self._status = run.info.run_id, run.info.status
         self._params, self._tags = dict(run.data.params), dict(run.data.tags)
         # `data.metrics` has each metric's latest value, but only the message has its step.
         self.last_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
         self.where = f"run {self._id} of experiment {tracker.experiment!r}"
 
-    def begin(self, facts: Facts) -> None:
+    def begin(self, info: RunInfo) -> None:
         """Send the parameters."""
-        if facts.status == "running" and self._status != "RUNNING":
+        if info.status == "running" and self._status != "RUNNING":
             self._client.update_run(self._id, status="RUNNING")
             self._status = "RUNNING"
-        params = {key: _cut(value) for key, value in facts.params.items()}
+        params = {key: _cut(value) for key, value in info.params.items()}
         new = [Param(key, value) for key, value in params.items() if key not in self._params]
         for first in range(0, len(new), _VALUES_PER_REQUEST):
             self._client.log_batch(self._id, params=new[first : first + _VALUES_PER_REQUEST])
         self._params = params | self._params
 
         # A parameter can never change, but a run can be continued with another recipe.
-        tags = {f"thalweg.{key}": value for key, value in facts.notes.items()}
+        tags = {f"thalweg.{key}": value for key, value in info.notes.items()}
         for key, value in params.items():
             tag = names.legal(f"thalweg.now.{key}")
             if value != self._params[key] or tag in self._tags:
@@ -76,14 +76,14 @@ class Writer:
         metrics = [Metric(p.key, p.value, round(p.time * 1000), p.step) for p in points]
         self._client.log_batch(self._id, metrics=metrics)
 
-    def end(self, facts: Facts, report: Path) -> bool:
+    def end(self, info: RunInfo, report: Path) -> bool:
         """Send the status and the files, once the metrics are in. Tell if a report was sent."""
-        if (status := _STATUS.get(facts.status, "RUNNING")) not in (self._status, "RUNNING"):
-            self._client.set_terminated(self._id, status, round(facts.written * 1000))
+        if (status := _STATUS.get(info.status, "RUNNING")) not in (self._status, "RUNNING"):
+            self._client.set_terminated(self._id, status, round(info.written * 1000))
             self._status = status
-        if any(len(value) > _LONGEST_VALUE for value in facts.params.values()):
-            content = json.dumps(facts.params, indent=2, ensure_ascii=False).encode()
-            self._upload("params.json", content, version=names.digest(facts.params))
+        if any(len(value) > _LONGEST_VALUE for value in info.params.values()):
+            content = json.dumps(info.params, indent=2, ensure_ascii=False).encode()
+            self._upload("params.json", content, version=names.digest(info.params))
         if not report.is_file():
             return False
         written = f"{report.stat().st_mtime_ns:020}"
@@ -105,18 +105,18 @@ class Writer:
             raise ValueError(f"The experiment {name!r} is deleted. Restore it, or name another.")
         return str(found.experiment_id)
 
-    def _find_or_create(self, experiment: str, facts: Facts) -> Run:
+    def _find_or_create(self, experiment: str, info: RunInfo) -> Run:
         # The tag is created with the run, so no kill can leave a run that is not found again.
         found = self._client.search_runs(
-            [experiment], f"tags.`thalweg.identity` = '{facts.identity}'", max_results=1
+            [experiment], f"tags.`thalweg.identity` = '{info.identity}'", max_results=1
         )
         if found:
             return self._client.get_run(found[0].info.run_id)
         return self._client.create_run(
             experiment,
-            start_time=round(facts.starts[0][1] * 1000),
-            tags={"thalweg.identity": facts.identity},
-            run_name=facts.name,
+            start_time=round(info.starts[0][1] * 1000),
+            tags={"thalweg.identity": info.identity},
+            run_name=info.name,
         )
 
     def _set_tags(self, tags: dict[str, str]) -> None:

@@ -12,8 +12,8 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from thalweg.runs.trackers.run_reader import Point, RunInfo
 from thalweg.runs.trackers.settings import TensorBoard
-from thalweg.runs.trackers.source import Facts, Point
 
 _PREFIX = "events.out.tfevents."
 _HEADER = struct.Struct("<Q4x")  # a record's length and that length's checksum
@@ -28,11 +28,11 @@ def prepare(tracker: TensorBoard) -> None:
 class Writer:
     """Reads the run's event files, and puts what they lack into a new one."""
 
-    def __init__(self, tracker: TensorBoard, facts: Facts) -> None:
+    def __init__(self, tracker: TensorBoard, info: RunInfo) -> None:
         # Found by its ending, since the run may have been renamed.
-        ending = f"-{facts.identity[:8]}"
+        ending = f"-{info.identity[:8]}"
         found = sorted(Path(tracker.path).glob(f"*{ending}"))
-        folder = found[0] if found else Path(tracker.path, facts.name + ending)
+        folder = found[0] if found else Path(tracker.path, info.name + ending)
         folder.mkdir(parents=True, exist_ok=True)
         earlier = sorted(folder.glob(f"{_PREFIX}*"))
         # A new file, since a kill may have left the last one with half a record.
@@ -48,9 +48,9 @@ class Writer:
                     else:
                         self.last_steps[value.tag] = event.step
 
-    def begin(self, facts: Facts) -> None:
+    def begin(self, info: RunInfo) -> None:
         """Write the parameters."""
-        self._text("params", facts.params)
+        self._text("params", info.params)
 
     def add(self, points: list[Point]) -> None:
         """Write metrics."""
@@ -61,9 +61,9 @@ class Writer:
                 event.summary.value.add(tag=point.key, simple_value=point.value)
         self._write(events)
 
-    def end(self, facts: Facts, report: Path) -> bool:
+    def end(self, info: RunInfo, report: Path) -> bool:
         """Write the status. TensorBoard has no place for a report, so none is ever sent."""
-        self._text("status", facts.notes)
+        self._text("status", info.notes)
         return False
 
     def _text(self, tag: str, entries: dict[str, str]) -> None:

@@ -1,0 +1,154 @@
+"""`thalweg landscape` and `thalweg diagnose`."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from thalweg import figures, planes
+from thalweg.cli.diagnostics_flags import CodeFlags, MeasureFlags
+from thalweg.cli.errors import explain
+from thalweg.cli.flags import devices_of
+from thalweg.cli.report_command import write_report
+from thalweg.cli.text import print_line
+from thalweg.cli.model_loading import WeightSource, loaded, source_of
+from thalweg.core import files
+from thalweg.diagnostics.curvature.results import Spectrum
+from thalweg.diagnostics.diagnose import measure
+from thalweg.diagnostics.embedding.result import Embedding
+from thalweg.diagnostics.landscape.api import landscape
+from thalweg.diagnostics.landscape.result import Landscape
+from thalweg.diagnostics.parts import DEFAULT_PARTS, Options, parts_of
+from thalweg.diagnostics.store import DiagnosticsStore, Result
+from thalweg.parallel.launch import launch
+from thalweg.runs.lookup import check_root
+from thalweg.runs.snapshots import FEWEST
+
+_IMAGES = (".png", ".svg", ".pdf")
+_TABLES = (".npz", ".csv", ".vtk")
+_SAFETENSORS = ".safetensors"
+
+
+def draw_landscape(
+    names: Sequence[str],
+    root: Path,
+    code: CodeFlags,
+    measuring: MeasureFlags,
+    plane: str | None,
+    out: Sequence[Path],
+    extras: dict[str, Any],
+) -> int:
+    """Measure one plane, and write it to each of the files `out`."""
+    options, devices = _options(measuring), devices_of(measuring.devices)
+    targets = [_target(path) for path in out]
+    source = source_of(names, root)
+    along = _plane(plane, source)
+    settings = options.for_planes | extras
+    store = targets[0].with_name(f".{targets[0].name}.points")  # for a start after a kill
+
+    def finish(found: Landscape) -> None:
+        for target in targets:
+            _write(found, target)
+            print_line(str(target))
+        if store.exists():
+            files.remove(store)
+
+    def work() -> None:
+        with loaded(code, source) as (trained, data):
+            arguments = trained.model, trained.loss, data
+            found = landscape(*arguments, along=along, devices=devices, store=store, **settings)
+        _on_rank_zero(lambda: finish(found))
+
+    return _explained(work, code)
+
+
+def diagnose_source(
+    name: str,
+    root: Path,
+    code: CodeFlags,
+    measuring: MeasureFlags,
+    names: Sequence[str],
+    layer: str | None,
+    out: Path | None,
+) -> int:
+    """Measure the parts. A run then gets its report, and checkpoints get a picture of each."""
+    options, devices = _options(measuring, layer), devices_of(measuring.devices)
+    source = source_of([name], root)
+    if source.run and out is not None:
+        raise ValueError("A run holds its own diagnostics, so leave out --out.")
+    folder = source.run.path if source.run else (out or Path()).expanduser().absolute()
+    check_root(folder)
+    store = DiagnosticsStore(folder)
+
+    def finish(found: dict[str, Result]) -> None:
+        if source.run:
+            write_report([source.run.path])
+            return
+        for key, result in found.items():
+            _write(result, picture := store.folder / f"{key}.png")
+            print_line(str(picture))
+
+    def work() -> None:
+        with loaded(code, source) as (trained, data):
+            parts = parts_of(trained, data, options, names or DEFAULT_PARTS, {}, {})
+            found = measure(trained, parts, store, devices)
+        _on_rank_zero(lambda: finish(found))
+
+    return _explained(work, code)
+
+
+def _options(measuring: MeasureFlags, layer: str | None = None) -> Options:
+    return Options(**{k: v for k, v in vars(measuring).items() if k != "devices"}, layer=layer)
+
+
+def _target(path: Path) -> Path:
+    suffixes = (*_IMAGES, *_TABLES, _SAFETENSORS)
+    if path.suffix not in suffixes:
+        raise ValueError(f"--out {path} must end in one of {', '.join(suffixes)}.")
+    path = path.expanduser().absolute()
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {path.parent} for --out. Make it first.")
+    return path
+
+
+def _plane(name: str | None, source: WeightSource) -> Any:
+    count = len(source.checkpoints)
+    match name or ("pca" if count >= FEWEST else "random"):
+        case "pca":
+            return source.along
+        case "hessian":
+            return planes.Hessian()
+        case "through" if count != 3:
+            raise ValueError(f"--plane through needs three checkpoints, got {count}.")
+        case "through":
+            return planes.Through(*source.checkpoints.values())
+    return None
+
+
+def _write(result: Result, path: Path) -> None:
+    if isinstance(result, Landscape) and path.suffix in _TABLES:
+        result.export(path)
+    elif path.suffix == _SAFETENSORS:
+        result.save(path)
+    else:
+        with files.atomic(path) as temporary:
+            _figure(result).savefig(temporary, dpi=200, bbox_inches="tight")
+
+
+def _figure(result: Result) -> Any:
+    if isinstance(result, Spectrum):
+        return figures.spectrum(result)
+    return figures.embedding(result) if isinstance(result, Embedding) else result.plot()
+
+
+def _on_rank_zero(write: Callable[[], None]) -> None:
+    """Under torchrun, leave the writing to the first rank."""
+    launch(None, lambda ranks: ranks.on_rank_zero(write))
+
+
+def _explained(work: Callable[[], None], code: CodeFlags) -> int:
+    try:
+        work()
+    except Exception as error:
+        explain(error, code.job)
+        return 1
+    return 0

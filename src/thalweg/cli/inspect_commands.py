@@ -1,0 +1,103 @@
+"""`thalweg runs`, `show` and `diff`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from thalweg.cli import query
+from thalweg.cli.run_summary import RunSummary, facts_of, metrics_of, settings_of, summarize
+from thalweg.cli.selection import runs_in
+from thalweg.cli.text import print_json, print_line, print_table, spelled
+from thalweg.core.notices import logger
+from thalweg.runs.part_names import worth_naming
+
+_FIGURES = 4
+
+
+def list_runs(
+    root: Path, *, sort: str, reverse: bool, filters: Sequence[str], as_json: bool
+) -> None:
+    """Print a row for each run, with the settings that tell them apart."""
+    runs = {run["path"]: run for run in map(summarize, runs_in(root))}
+    rows: list[query.Fields] = [metrics_of(r) | settings_of(r) | facts_of(r) for r in runs.values()]
+    asked = []
+    if names := {name for row in rows for name in row}:
+        for text in filters:
+            name, holds = query.condition(text, names)
+            rows = list(filter(holds, rows))
+            asked.append(name)
+        asked.append(query.field_named(sort, names))
+        rows = query.order(rows, asked[-1], reverse=reverse)
+
+    shown = [runs[row["path"]] for row in rows]
+    if as_json:
+        print_json(shown)
+    elif not shown:
+        logger.info(f"No run in {root}{' passes the filters' if runs else ''}.")
+    else:
+        readable = [run for run in shown if run["status"] != "unreadable"]
+        metrics = sorted({name for run in readable for name in metrics_of(run)})
+        results = [name for name in metrics if name == "train/loss" or name.startswith("val/")]
+        settings = _differing([settings_of(run) for run in readable])
+        columns = [*dict.fromkeys(["id", "status", "step", *settings, *results, *asked])]
+        cells = [
+            [spelled(row.get(name), _FIGURES if name in metrics else None) for name in columns]
+            for row in rows
+        ]
+        print_table([[_heading(name) for name in columns], *cells])
+    for run in shown:
+        if run["status"] == "unreadable":
+            logger.info(run["error"])
+
+
+def show_run(folder: Path, *, as_json: bool) -> None:
+    """Print all that a run's record says."""
+    run = _readable(folder)
+    if as_json:
+        print_json(run)
+        return
+    rows = []
+    for section in (facts_of(run), settings_of(run), metrics_of(run)):
+        rows += [[name, spelled(value)] for name, value in section.items() if value is not None]
+        rows.append(["", ""])
+    print_table(rows[:-1])
+
+
+def diff_runs(first: Path, second: Path) -> None:
+    """Print the settings, the parts of the identity and the results that differ."""
+    runs = _readable(first), _readable(second)
+    facts = ("name", "status", "model", "parameters", "batch_size", "step")
+    rows = []
+    for sides in (
+        [{name: run[name] for name in facts} | settings_of(run) for run in runs],
+        [{n: value for n, value in metrics_of(run).items() if "/" in n} for run in runs],
+    ):
+        rows += [[name, *(spelled(side.get(name)) for side in sides)] for name in _differing(sides)]
+    parts = _differing([run["fingerprint"] for run in runs])
+    parts = worth_naming(parts, (run["parameters"] for run in runs))
+    listed = [row[0] for row in rows if row[0] != "model"]
+    parts = [part for part in parts if not any(f"{n}.".startswith(f"{part}.") for n in listed)]
+    if rows:
+        print_table([["", *(run["id"] for run in runs)], *rows])
+    if parts:
+        print_line(f"Their fingerprints differ in: {', '.join(parts)}.")
+    if not rows and not parts:
+        print_line("They have the same settings, fingerprint and results.")
+
+
+def _readable(folder: Path) -> RunSummary:
+    run = summarize(folder)
+    if run["status"] == "unreadable":
+        raise ValueError(run["error"])
+    return run
+
+
+def _differing(tables: Sequence[dict[str, Any]]) -> list[str]:
+    names = dict.fromkeys(name for table in tables for name in table)
+    return [name for name in names if len({repr(table.get(name)) for table in tables}) > 1]
+
+
+def _heading(name: str) -> str:
+    """Spell a setting as a job file does."""
+    is_argument = name.startswith(("config.model.", "config.loss.", "config.data."))
+    return name.removeprefix("config.") if is_argument else name

@@ -1,0 +1,79 @@
+"""What `runs`, `show` and `diff` know of a run."""
+
+import dataclasses
+import json
+import os
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from thalweg.core.settings import dotted
+
+RunSummary = dict[str, Any]
+
+_FACTS = ("name", "status", "error", "model", "parameters", "batch_size", "planned_steps")
+_TABLES = ("recipe", "config", "summary", "fingerprint")
+_TAIL = 2**16  # bytes
+
+
+def summarize(folder: Path) -> RunSummary:
+    """Describe a run in JSON's types. If that fails, its status is "unreadable"."""
+    found: RunSummary = {"id": folder.resolve().name, "path": str(folder.absolute())}
+    try:
+        record = _finished_record(folder) or _any_record(folder)
+        return found | {
+            **{name: record[name] for name in _FACTS},
+            "step": _last_step(folder / "metrics.jsonl"),
+            "started": str(record["starts"][0]["time"]) if record["starts"] else None,
+            **{name: dict(record[name]) for name in _TABLES},
+        }
+    except (OSError, ValueError) as error:
+        problem = str(error)
+    except (TypeError, LookupError, RecursionError) as error:
+        problem = f"{folder / 'run.json'} is damaged ({error!r})."
+    found |= dict.fromkeys((*_FACTS, "step", "started")) | {name: {} for name in _TABLES}
+    return found | {"status": "unreadable", "error": problem}
+
+
+def facts_of(run: RunSummary) -> dict[str, Any]:
+    """Return the entries that are no tables."""
+    return {name: value for name, value in run.items() if name not in _TABLES}
+
+
+def settings_of(run: RunSummary) -> dict[str, Any]:
+    """Return the recipe and the config under dotted names."""
+    return dotted({"recipe": run["recipe"], "config": run["config"]})
+
+
+def metrics_of(run: RunSummary) -> dict[str, Any]:
+    """Return the summary, less `lr`, which would be taken for the recipe's."""
+    return {name: value for name, value in run["summary"].items() if name != "lr"}
+
+
+def _finished_record(folder: Path) -> dict[str, Any] | None:
+    """Read the usual case without the seconds that importing torch takes."""
+    with suppress(OSError, ValueError):
+        match json.loads((folder / "run.json").read_bytes(), parse_constant=str):
+            case {"format": 1, "status": "finished"} as record:
+                return dict(record)
+    return None
+
+
+def _any_record(folder: Path) -> dict[str, Any]:
+    from thalweg.runs.record import Record, plain
+    from thalweg.runs.run import Run
+
+    run = Run.open(folder)
+    with warnings.catch_warnings(action="ignore"):  # damaged metrics are for `verify` to name
+        now = {"status": run.status, "summary": run.summary}
+    return dict(plain(dataclasses.asdict(Record.read(folder)) | now))
+
+
+def _last_step(metrics: Path) -> int | None:
+    with suppress(OSError), metrics.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - _TAIL, 0))
+        for line in reversed(file.readlines()):
+            with suppress(ValueError, LookupError, TypeError):
+                return int(json.loads(line)["step"])
+    return None

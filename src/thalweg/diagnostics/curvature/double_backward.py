@@ -1,0 +1,99 @@
+"""Getting autograd to differentiate twice, and noticing when it cannot."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from thalweg.core import torch_compat
+from thalweg.core.batches import map_leaves
+from thalweg.core.models import device_of
+
+_HALF = (torch.float16, torch.bfloat16)
+_AUTOGRAD_ERRORS = ("derivative for", "differentiate twice", "use_reentrant", "double backward")
+
+
+class NoCurvatureError(ValueError):
+    """The loss has no finite second derivative that autograd can find."""
+
+
+class NotFiniteError(NoCurvatureError):
+    """It has none at these weights, though it may at others."""
+
+
+@contextmanager
+def twice_differentiable(model: nn.Module) -> Iterator[None]:
+    """Run `model` with gradients, in at least float32, on kernels that have a double backward."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast(device_of(model).type, enabled=False))
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        stack.enter_context(torch_compat.eagerly())
+        for module in model.modules():
+            if isinstance(module, nn.RNNBase):  # cuDNN's have no backward in eval mode
+                _set_temporarily(stack, torch.backends.cudnn, "enabled", False)
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                _set_temporarily(stack, module, "sparse", False)
+        for parameter in model.parameters():
+            # Gradient hooks would scale or mask each derivative.
+            if hooks := torch_compat.tensor_hooks(parameter)["register_hook"]:
+                stack.callback(hooks.update, dict(hooks))
+                hooks.clear()
+        for tensor in chain(model.parameters(), model.buffers()):
+            if tensor.dtype in _HALF:  # whose rounding would drown all but the top eigenvalue
+                _set_temporarily(stack, tensor, "data", tensor.data.float())
+        yield
+
+
+def widened(batch: Any) -> Any:
+    """Return `batch` with its 16-bit floats in float32, to match `twice_differentiable`."""
+    return map_leaves(
+        lambda t: t.float() if isinstance(t, Tensor) and t.dtype in _HALF else t, batch
+    )
+
+
+@contextmanager
+def translating_autograd_errors() -> Iterator[None]:
+    """Turn autograd's refusals into `NoCurvatureError`, and let other errors pass."""
+    try:
+        yield
+    except RuntimeError as error:
+        if any(sign in str(error) for sign in _AUTOGRAD_ERRORS):
+            raise NoCurvatureError(
+                f"PyTorch cannot differentiate this loss twice: {error}"
+            ) from error
+        raise
+
+
+def require_second_derivative(gradient: Iterable[Tensor]) -> None:
+    """Refuse a `once_differentiable` function, which `autograd.grad` passes over in silence."""
+    if any(node.name() == "torch::autograd::Error" for node in _nodes(gradient)):
+        raise NoCurvatureError(
+            "The loss uses an autograd.Function that is marked once_differentiable. Measure a "
+            "version of the model that is written in ordinary torch operations."
+        )
+
+
+def entries_of(gradient: Iterable[Tensor]) -> int:
+    """Count the entries of every tensor in a graph: more than it holds on to."""
+    return sum(sum(map(math.prod, torch_compat.gradient_shapes(node))) for node in _nodes(gradient))
+
+
+def _nodes(tensors: Iterable[Tensor]) -> set[Any]:
+    seen: set[Any] = set()
+    waiting = [tensor.grad_fn for tensor in tensors]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting.extend(following for following, _ in node.next_functions)
+    return seen
+
+
+def _set_temporarily(stack: ExitStack, owner: object, name: str, value: object) -> None:
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)

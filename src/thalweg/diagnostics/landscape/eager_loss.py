@@ -1,0 +1,124 @@
+"""The loss of a borrowed model at any weights, on one fixed set of samples, the plain way."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from thalweg.core import models, modes
+from thalweg.core.batches import clone, sample_count, to_device
+from thalweg.core.objective import Objective
+from thalweg.core.torch_compat import BatchNorm
+from thalweg.diagnostics.landscape.point_results import weighted_means
+from thalweg.runs.snapshots import snapshot_of
+
+Scalars = dict[str, Tensor]  # of one batch, with its "weight"
+
+
+class EagerLoss:
+    """Writes weights into the model and calls its loss. Use it within `preserved`.
+
+    Attributes:
+        own: The model's parameters and the buffers of its state dict.
+    """
+
+    def __init__(self, model: nn.Module, objective: Objective, batches: Sequence[Any]) -> None:
+        self.model, self.objective = model, objective
+        self.device = models.device_of(model)
+        self.batches = [to_device(batch, self.device) for batch in batches]
+        self.own = dict(snapshot_of(model))
+        self._everything = nn.ModuleList([model, objective.aux_modules(model)])
+        self._buffer_owners = models.BufferBackup.owners(self._everything)
+        self._rng = objective.rng(model)
+        self._wide = torch.float32 if self.device.type == "mps" else torch.float64
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Give back the model's weights, its modes and the random streams when the block ends."""
+        with (
+            self._rng.preserved(),
+            modes.evaluating(self._everything),
+            models.keeping_weights(self.model),
+            torch.autocast(self.device.type, enabled=False),  # only `autocast` has a say
+        ):
+            yield
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        """Write parameters and buffers into the model."""
+        for name in self.own.keys() & weights.keys():
+            self.own[name].data.copy_(weights[name])
+
+    def autocast(self, precision: str) -> AbstractContextManager[Any]:
+        """Compute in this precision for the length of a block."""
+        if precision == "fp32":
+            return nullcontext()
+        # The cache would keep the first point's weights.
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+
+    def scalars(
+        self,
+        count: int | None = None,
+        *,
+        recompute: bool = False,
+        mode: AbstractContextManager[Any] | None = None,
+    ) -> list[Scalars]:
+        """Call the loss on the batches, or on the first `count`, without waiting for it."""
+        # No point may see what another did in place, to a batch or to a buffer.
+        buffers = models.BufferBackup(self._buffer_owners)
+        # Nor the copies of the weights that an autocast within the loss keeps.
+        torch.clear_autocast_cache()
+        try:
+            if recompute:
+                self._estimate_statistics()
+            chosen = range(count or len(self.batches))
+            return [self._call(position, mode or nullcontext()) for position in chosen]
+        finally:
+            buffers.restore()
+            torch.clear_autocast_cache()
+
+    def pack(self, scalars: Iterable[Tensor]) -> Tensor:
+        """Put scalars in one vector on the device."""
+        later = self.device.type == "cuda"
+        return torch.stack([s.to(self.device, self._wide, non_blocking=later) for s in scalars])
+
+    def means(self, scalars: Sequence[Scalars]) -> dict[str, float]:
+        """Average what `scalars` returned, waiting for the device once."""
+        packed = self.pack(value for batch in scalars for value in batch.values())
+        return weighted_means([list(batch) for batch in scalars], packed.tolist())
+
+    def _call(self, position: int, mode: AbstractContextManager[Any]) -> Scalars:
+        self._rng.seed(0, "evaluation", position)
+        batch = clone(self.batches[position])
+        with mode:
+            values, weight = self.objective.unweighted(self.model, batch)
+        if weight is None:
+            count = sample_count(batch)
+            weight = torch.tensor(count or self.objective(self.model, batch).weight)
+        scalars = values | {"weight": weight}
+        return {name: s.detach() if s.requires_grad else s for name, s in scalars.items()}
+
+    def _estimate_statistics(self) -> None:
+        """Set each BatchNorm's running statistics to the mean of the batches', by their sizes."""
+        momenta = {norm: norm.momentum for norm in batch_norms(self.model)}
+        sizes = [sample_count(batch) or 1 for batch in self.batches]
+        seen = 0
+        try:
+            for norm in momenta:
+                norm.reset_running_stats()
+                norm.training = True
+            for position, size in enumerate(sizes):
+                if size > 1 or max(sizes) == 1:  # a lone sample may have no variance
+                    seen += size
+                    for norm in momenta:
+                        norm.momentum = size / seen
+                    self._call(position, nullcontext())
+        finally:
+            for norm, momentum in momenta.items():
+                norm.momentum, norm.training = momentum, False
+
+
+def batch_norms(model: nn.Module) -> list[BatchNorm]:
+    """Return the layers that keep running statistics over batches."""
+    return [m for m in model.modules() if isinstance(m, BatchNorm) and m.track_running_stats]

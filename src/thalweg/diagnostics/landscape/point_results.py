@@ -1,0 +1,45 @@
+"""The loss and the metrics at points, as plain numbers."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+MetricArrays = dict[str, Floats]  # of the loss and of each metric, one for each point
+
+
+class PointResult(NamedTuple):
+    """The loss and each metric at one point, and the model's outputs if they are wanted."""
+
+    values: dict[str, float]
+    outputs: NDArray[np.float32] | None = None
+
+
+def weighted_means(names: Sequence[Sequence[str]], numbers: Iterable[float]) -> dict[str, float]:
+    """Average packed scalars, given each batch's names. With no weight at all, the loss is NaN."""
+    sums: dict[str, float] = {}
+    weights: dict[str, float] = {}
+    numbers = iter(numbers)
+    for keys in names:
+        batch = dict(zip(keys, numbers, strict=False))
+        weight = batch.pop("weight")
+        if not 0 <= weight < np.inf:
+            raise ValueError(f"The loss's 'weight' counts items, so it must be >= 0, got {weight}.")
+        for name, value in batch.items() if weight else ():
+            sums[name] = sums.get(name, 0.0) + weight * value
+            weights[name] = weights.get(name, 0.0) + weight
+    return {"loss": np.nan} | {name: sums[name] / weights[name] for name in sums}
+
+
+def columns(rows: Sequence[dict[str, float]]) -> MetricArrays:
+    """Gather each name's values. A metric is NaN at the points that lack it."""
+    names = dict.fromkeys(["loss", *(name for row in rows for name in row)])
+    return {name: np.array([row.get(name, np.nan) for row in rows]) for name in names}
+
+
+def relative_error(guess: Floats, truth: Floats) -> Floats:
+    """Return |guess − truth| / |truth|, which is 0 where both are 0."""
+    with np.errstate(all="ignore"):
+        return np.where(guess == truth, 0.0, np.abs(guess - truth) / np.abs(truth))

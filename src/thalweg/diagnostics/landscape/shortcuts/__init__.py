@@ -1,1 +1,0 @@
-"""Computing a loss from a recording of it. `replay` puts the other modules together."""

@@ -1,0 +1,1 @@
+"""Computing a loss from a recording of it. `traced` puts the other modules together."""

@@ -1,0 +1,38 @@
+"""Fewer points for a long curve, without hiding a spike."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def extremes(values: NDArray[np.float64], most: int) -> NDArray[np.intp]:
+    """Return the indices of both ends, and of the lowest and highest value of each stretch.
+
+    Example:
+        >>> extremes(np.array([1.0, 0, 9, 1, 1, 1, 2, 1, 0, 1]), most=6).tolist()
+        [0, 1, 2, 6, 8, 9]
+    """
+    if len(values) <= most:
+        return np.arange(len(values))
+    width = -(-len(values) // (most // 2 - 1))
+    stretches = np.pad(values, (0, -len(values) % width), "edge").reshape(-1, width)
+    starts = np.arange(len(stretches)) * width
+    ends = [0, len(values) - 1]
+    return np.unique([*ends, *(starts + stretches.argmin(1)), *(starts + stretches.argmax(1))])
+
+
+def spread_out(steps: NDArray[np.int64], most: int) -> NDArray[np.intp]:
+    """Return the index of the first event in each stretch of steps, so that a lone one stays.
+
+    Example:
+        >>> spread_out(np.array([1, 2, 3, 4, 5, 60, 99]), most=4).tolist()
+        [0, 5, 6]
+    """
+    if len(steps) <= most:
+        return np.arange(len(steps))
+    return np.unique(steps * most // (steps[-1] + 1), return_index=True)[1]
+
+
+def window_means(values: NDArray[np.float64], width: int) -> NDArray[np.float64]:
+    """Return the mean of each of the consecutive stretches; the last may be shorter."""
+    starts = np.arange(0, len(values), width)
+    return np.add.reduceat(values, starts) / np.diff(starts, append=len(values))

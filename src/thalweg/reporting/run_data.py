@@ -1,0 +1,78 @@
+"""All that a run's folder holds, each part read once and only if it is asked for."""
+
+from functools import cached_property
+
+import numpy as np
+
+from thalweg.diagnostics.landscape.result import Landscape
+from thalweg.diagnostics.store import DiagnosticsStore
+from thalweg.reporting.charts.chart import Array, finite
+from thalweg.runs.directory import RunDirectory
+from thalweg.runs.layers import TensorHistory
+from thalweg.runs.metrics import History, read_summary
+from thalweg.runs.record import Record
+from thalweg.runs.run import Run
+
+
+class RunData:
+    """One reading of a run, so that findings and charts agree even while it trains on.
+
+    Attributes:
+        label: What charts call it.
+        layers_error: Why `layers` could not be read, once that has been tried.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self.id = self.label = run.id
+        self.path, self.status = run.path, run.status
+        self.record, self.diagnostics = Record.read(run.path), DiagnosticsStore(run.path)
+        self.layers_error = ""
+        self._run = run
+
+    @cached_property
+    def history(self) -> History:
+        """As `Run.history`."""
+        return self._run.history
+
+    @cached_property
+    def summary(self) -> dict[str, float]:
+        """As `Run.summary`."""
+        return self._run.summary
+
+    @cached_property
+    def latest(self) -> dict[str, float]:
+        """The last value of each metric, also where `summary` has those of the best weights."""
+        if self.status != "finished" or self.record.best_step is None:
+            return self.summary
+        return read_summary(RunDirectory(self.path).metrics)
+
+    @cached_property
+    def landscapes(self) -> dict[str, Landscape]:
+        """The stored landscapes that can be read, by name."""
+        return self.diagnostics.landscapes()
+
+    @cached_property
+    def layers(self) -> dict[str, TensorHistory]:
+        """As `Run.layers`, but a damaged file costs only its own charts."""
+        try:
+            return self._run.layers
+        except ValueError as error:
+            self.layers_error = str(error)
+            return {}
+
+    @property
+    def steps(self) -> int:
+        """The last step that is recorded."""
+        return int(self.history["step"].max(initial=0))
+
+    @property
+    def seconds(self) -> float | None:
+        """The time spent training, over all starts."""
+        times = finite(self.column("seconds"))
+        return float(times[-1]) if times.size else None
+
+    def column(self, name: str) -> Array:
+        """Return a numeric column of the history. One that the run lacks is all NaN."""
+        if name in self.history:
+            return self.history[name]
+        return np.full(len(self.history["step"]), np.nan)

@@ -1,0 +1,133 @@
+"""Checking a run's files, and dropping those that its results do not need."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from thalweg.core import files, tensor_files
+from thalweg.core.checks import known_name
+from thalweg.runs.directory import RunDirectory
+from thalweg.runs.layers import load_layer_stats
+from thalweg.runs.record import FILE, Record
+from thalweg.runs.snapshots import NAMED
+
+KINDS = ("checkpoints", "snapshots")
+
+
+class StillNeededError(ValueError):
+    """The run could not be finished, or mended, without the files to be dropped."""
+
+
+def damage(folder: Path) -> list[str]:
+    """Name each of the run's files that is damaged or missing. Nothing is written or locked."""
+    directory, problems, record = RunDirectory(folder), [], None
+    try:
+        record = _record(folder)
+    except (OSError, ValueError) as error:
+        problems.append(str(error))
+    finished = record if record and record.status == "finished" else None
+    checks = _weights(directory, finished), _checkpoints(directory), _snapshots(directory)
+    for check in (*checks, _side_files(directory), _metrics(directory.metrics, finished)):
+        try:
+            problems += check
+        except OSError as error:
+            problems.append(str(error))
+    return problems
+
+
+def clean(folder: Path, kinds: Sequence[str], *, force: bool = False) -> int:
+    """Drop a run's "checkpoints", its "snapshots" or both, and return the bytes freed.
+
+    Raises:
+        RunBusyError: A process is training the run. `force` does not change this.
+        StillNeededError: The run is unfinished or its final weights are damaged, without `force`.
+    """
+    targets = [folder / known_name("kind of file", kind, KINDS) for kind in kinds]
+    directory = RunDirectory(folder)
+    _record(folder)  # before the lock, which would leave a file in a folder that is no run
+    with directory.locked():
+        record = _record(folder)
+        if not force and record.status != "finished":
+            raise StillNeededError("It is unfinished, and would have to start over.")
+        if not force and (problem := directory.weights_damage(record)):
+            raise StillNeededError(f"{problem}, and only a checkpoint can restore it.")
+        before = sum(map(size_of, targets))
+        for path in filter(Path.exists, targets):
+            # A link leads to scratch space, say, which may hold more than this run.
+            own = [*path.glob("step-*"), *path.glob(NAMED)]
+            for entry in own if path.is_symlink() else [path]:
+                files.remove(entry)
+        files.remove_partial(folder)
+    return before - sum(map(size_of, targets))
+
+
+def size_of(folder: Path) -> int:
+    """Return the bytes of the files under `folder`."""
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def _record(folder: Path) -> Record:
+    if (record := RunDirectory(folder).record()) is None:
+        raise ValueError(f"{folder / FILE} is missing.")
+    return record
+
+
+def _weights(directory: RunDirectory, finished: Record | None) -> Iterator[str]:
+    if finished and (problem := directory.weights_damage(finished)):
+        yield problem
+
+
+def _checkpoints(directory: RunDirectory) -> Iterator[str]:
+    for step in directory.checkpoints.steps():
+        # A run that is training drops its old checkpoints, which is no damage.
+        try:
+            problem = directory.checkpoints.damage(step)
+        except OSError as error:
+            problem = str(error)
+        if problem and step in directory.checkpoints.steps():
+            yield problem
+
+
+def _snapshots(directory: RunDirectory) -> Iterator[str]:
+    for path in directory.snapshots.paths().values():
+        try:
+            tensor_files.load(path)
+        except (OSError, ValueError) as error:
+            if path.exists():
+                yield str(error)
+
+
+def _side_files(directory: RunDirectory) -> Iterator[str]:
+    for read in (directory.snapshots.named, lambda: load_layer_stats(directory.layers)):
+        try:
+            read()
+        except (OSError, ValueError) as error:
+            yield str(error)
+
+
+def _metrics(path: Path, finished: Record | None) -> Iterator[str]:
+    """Yield the first problem only, since one lost block would give thousands."""
+    if not path.is_file():
+        if finished:
+            yield f"{path} is missing"
+        return
+    last = 0
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if not line.endswith(b"\n") and not finished:
+                return  # being written, or cut by a kill: a resume drops it
+            try:
+                row = json.loads(line)
+                step = int(row["step"])
+            except (ValueError, KeyError, TypeError, OverflowError):
+                yield f"Line {number} of {path} is damaged"
+                return
+            # A validation's row repeats the step before it.
+            if step != last + ("train/loss" in row):
+                yield f"Line {number} of {path} has step {step} after step {last}"
+                return
+            last = step
+    if finished:
+        planned = None if finished.recipe.get("early_stopping") else finished.planned_steps
+        if last < (planned or 1):
+            yield f"{path} has lost its end: it stops at step {last}"
