@@ -1,4 +1,4 @@
-"""Every shortcut gives the numbers of a hand-written loop, or is not taken."""
+"""Every fast path of the traced loss gives the numbers of a hand-written loop, or is not taken."""
 
 import copy
 

@@ -62,7 +62,7 @@ def test_the_learning_rate_means_what_it_does_in_scikit_learn(monkeypatch):
     np.testing.assert_allclose((points - start).ravel(), -3 * 1.2 * gradient, atol=1e-5)
 
 
-def test_very_many_samples_are_judged_by_a_subset(monkeypatch):
+def test_very_many_samples_are_scored_on_a_subset(monkeypatch):
     monkeypatch.setattr(neighbours, "_MOST_RANKS", 1)
     values = cloud(700)
     expected = trustworthiness(values, values[:, :2], n_neighbors=10)

@@ -5,12 +5,11 @@ import os
 import sys
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import App, CycloptsError, Parameter
 
-from thalweg.cli import diagnostics_flags
-from thalweg.cli.flags import RENAMED, devices_of
+from thalweg.cli.flags import RENAMED, CodeFlags, MeasureFlags, PartName, devices_of
 from thalweg.cli.selection import ROOT, chosen_runs, one_run
 from thalweg.core.notices import logger
 from thalweg.deprecation import with_new_flags
@@ -192,8 +191,77 @@ def sync(
     return 0 if sent else 1
 
 
-for _command in (diagnostics_flags.landscape, diagnostics_flags.diagnose, diagnostics_flags.report):
-    app.command(_command)
+@app.command
+def landscape(
+    *checkpoints: str,
+    plane: Literal["pca", "random", "hessian", "through"] | None = None,
+    span: float | None = None,
+    normalization: Literal["filter", "layer", "none"] | None = None,
+    out: Annotated[tuple[Path, ...], Parameter(show_default=False)] = (Path("landscape.png"),),
+    root: Path = ROOT,
+    code: CodeFlags | None = None,
+    flags: MeasureFlags | None = None,
+) -> int:
+    """Draw the loss landscape around checkpoints, whatever has trained them.
+
+    Args:
+        checkpoints: A folder, a quoted pattern, several files, or a run.
+        plane: By default pca for three checkpoints or more, and else random, through the last.
+        span: The plane reaches from -span to span on both axes.
+        normalization: Of a random plane's directions.
+        out: A .png, .svg, .pdf, .npz, .csv, .vtk or .safetensors file. By default landscape.png.
+        root: The folder that holds the runs.
+    """
+    from thalweg.cli.diagnostics_commands import draw_landscape
+
+    options = {"span": span, "normalization": normalization}
+    return draw_landscape(
+        checkpoints, root, code or CodeFlags(), flags or MeasureFlags(), plane, out, options
+    )
+
+
+@app.command
+def diagnose(
+    run: str,
+    /,
+    *,
+    parts: Annotated[tuple[PartName, ...], Parameter(name="--part", show_default=False)] = (),
+    layer: str | None = None,
+    out: Path | None = None,
+    root: Path = ROOT,
+    code: CodeFlags | None = None,
+    flags: MeasureFlags | None = None,
+) -> int:
+    """Measure landscapes, curvature and an embedding, of a run or of any trainer's checkpoints.
+
+    Args:
+        run: Its path, its id, or a part of its id. Or a folder or a quoted pattern of checkpoints.
+        parts: What to measure. Repeat it for several. By default pca, random, spectrum, embedding.
+        layer: The layer whose output is embedded. By default the last one's input.
+        out: For checkpoints, where to make the folder of results. By default here.
+        root: The folder that holds the runs.
+    """
+    from thalweg.cli.diagnostics_commands import diagnose_source
+
+    return diagnose_source(
+        run, root, code or CodeFlags(), flags or MeasureFlags(), parts, layer, out
+    )
+
+
+@app.command
+def report(*runs: str, root: Path = ROOT, out: Path | None = None) -> None:
+    """Write one HTML file that explains a run, or compares several. Print its findings and path.
+
+    Args:
+        runs: Paths, ids or folders of runs. Without any, all under the root.
+        root: The folder that holds the runs.
+        out: The file to write. By default it goes beside the runs' own files.
+    """
+    folders = list(chosen_runs(runs, root))
+
+    from thalweg.cli.report_command import write_report
+
+    write_report(folders, out)
 
 
 @app.command

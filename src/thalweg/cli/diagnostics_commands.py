@@ -1,28 +1,29 @@
-"""`thalweg landscape` and `thalweg diagnose`."""
+"""The work of `thalweg landscape` and `thalweg diagnose`."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from thalweg import figures, planes
-from thalweg.cli.diagnostics_flags import CodeFlags, MeasureFlags
 from thalweg.cli.errors import explain
-from thalweg.cli.flags import devices_of
+from thalweg.cli.flags import CodeFlags, MeasureFlags, devices_of
+from thalweg.cli.model_loading import WeightSource, loaded, source_of
 from thalweg.cli.report_command import write_report
 from thalweg.cli.text import print_line
-from thalweg.cli.model_loading import WeightSource, loaded, source_of
 from thalweg.core import files
+from thalweg.data.eval_data import Data
 from thalweg.diagnostics.curvature.results import Spectrum
 from thalweg.diagnostics.diagnose import measure
 from thalweg.diagnostics.embedding.result import Embedding
 from thalweg.diagnostics.landscape.api import landscape
 from thalweg.diagnostics.landscape.result import Landscape
-from thalweg.diagnostics.parts import DEFAULT_PARTS, Options, parts_of
+from thalweg.diagnostics.parts import DEFAULT_PARTS, Options, TrainedModel, parts_of
 from thalweg.diagnostics.store import DiagnosticsStore, Result
 from thalweg.parallel.launch import launch
 from thalweg.runs.lookup import check_root
 from thalweg.runs.snapshots import FEWEST
 
+T = TypeVar("T")
 _IMAGES = (".png", ".svg", ".pdf")
 _TABLES = (".npz", ".csv", ".vtk")
 _SAFETENSORS = ".safetensors"
@@ -32,18 +33,18 @@ def draw_landscape(
     names: Sequence[str],
     root: Path,
     code: CodeFlags,
-    measuring: MeasureFlags,
+    flags: MeasureFlags,
     plane: str | None,
     out: Sequence[Path],
     extras: dict[str, Any],
 ) -> int:
     """Measure one plane, and write it to each of the files `out`."""
-    options, devices = _options(measuring), devices_of(measuring.devices)
+    options, devices = _options(flags), devices_of(flags.devices)
     targets = [_target(path) for path in out]
     source = source_of(names, root)
     along = _plane(plane, source)
     settings = options.for_planes | extras
-    store = targets[0].with_name(f".{targets[0].name}.points")  # for a start after a kill
+    store = targets[0].with_name(f".{targets[0].name}.points")  # lets a killed command resume
 
     def finish(found: Landscape) -> None:
         for target in targets:
@@ -52,26 +53,24 @@ def draw_landscape(
         if store.exists():
             files.remove(store)
 
-    def work() -> None:
-        with loaded(code, source) as (trained, data):
-            arguments = trained.model, trained.loss, data
-            found = landscape(*arguments, along=along, devices=devices, store=store, **settings)
-        _on_rank_zero(lambda: finish(found))
+    def compute(trained: TrainedModel, data: Data) -> Landscape:
+        arguments = trained.model, trained.loss, data
+        return landscape(*arguments, along=along, devices=devices, store=store, **settings)
 
-    return _explained(work, code)
+    return _run(code, source, compute, finish)
 
 
 def diagnose_source(
     name: str,
     root: Path,
     code: CodeFlags,
-    measuring: MeasureFlags,
+    flags: MeasureFlags,
     names: Sequence[str],
     layer: str | None,
     out: Path | None,
 ) -> int:
     """Measure the parts. A run then gets its report, and checkpoints get a picture of each."""
-    options, devices = _options(measuring, layer), devices_of(measuring.devices)
+    options, devices = _options(flags, layer), devices_of(flags.devices)
     source = source_of([name], root)
     if source.run and out is not None:
         raise ValueError("A run holds its own diagnostics, so leave out --out.")
@@ -87,17 +86,15 @@ def diagnose_source(
             _write(result, picture := store.folder / f"{key}.png")
             print_line(str(picture))
 
-    def work() -> None:
-        with loaded(code, source) as (trained, data):
-            parts = parts_of(trained, data, options, names or DEFAULT_PARTS, {}, {})
-            found = measure(trained, parts, store, devices)
-        _on_rank_zero(lambda: finish(found))
+    def compute(trained: TrainedModel, data: Data) -> dict[str, Result]:
+        parts = parts_of(trained, data, options, names or DEFAULT_PARTS, {}, {})
+        return measure(trained, parts, store, devices)
 
-    return _explained(work, code)
+    return _run(code, source, compute, finish)
 
 
-def _options(measuring: MeasureFlags, layer: str | None = None) -> Options:
-    return Options(**{k: v for k, v in vars(measuring).items() if k != "devices"}, layer=layer)
+def _options(flags: MeasureFlags, layer: str | None = None) -> Options:
+    return Options(**{k: v for k, v in vars(flags).items() if k != "devices"}, layer=layer)
 
 
 def _target(path: Path) -> Path:
@@ -140,14 +137,14 @@ def _figure(result: Result) -> Any:
     return figures.embedding(result) if isinstance(result, Embedding) else result.plot()
 
 
-def _on_rank_zero(write: Callable[[], None]) -> None:
-    """Under torchrun, leave the writing to the first rank."""
-    launch(None, lambda ranks: ranks.on_rank_zero(write))
-
-
-def _explained(work: Callable[[], None], code: CodeFlags) -> int:
+def _run(
+    code: CodeFlags, source: WeightSource, compute: Callable[..., T], finish: Callable[[T], None]
+) -> int:
+    """Compute on the user's model and write the result, from rank 0 alone. Return the exit code."""
     try:
-        work()
+        with loaded(code, source) as (trained, data):
+            found = compute(trained, data)
+        launch(None, lambda ranks: ranks.on_rank_zero(lambda: finish(found)))
     except Exception as error:
         explain(error, code.job)
         return 1

@@ -8,7 +8,7 @@ from thalweg.core.notices import logger
 
 
 def explain(error: BaseException, job: Path | None) -> None:
-    """Give Thalweg's own refusals a line, and everything else its traceback."""
+    """Print one line for an error of Thalweg's own checks, and a traceback for any other."""
     sources = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
     refused = (
         isinstance(error, ValueError | TypeError | OSError)

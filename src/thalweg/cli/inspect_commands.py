@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from thalweg.cli import query
 from thalweg.cli.run_summary import RunSummary, facts_of, metrics_of, settings_of, summarize
 from thalweg.cli.selection import runs_in
 from thalweg.cli.text import print_json, print_line, print_table, spelled
 from thalweg.core.notices import logger
-from thalweg.runs.part_names import worth_naming
+from thalweg.runs.part_names import differing_keys, worth_naming
 
 _FIGURES = 4
 
@@ -38,7 +37,7 @@ def list_runs(
         readable = [run for run in shown if run["status"] != "unreadable"]
         metrics = sorted({name for run in readable for name in metrics_of(run)})
         results = [name for name in metrics if name == "train/loss" or name.startswith("val/")]
-        settings = _differing([settings_of(run) for run in readable])
+        settings = differing_keys([settings_of(run) for run in readable])
         columns = [*dict.fromkeys(["id", "status", "step", *settings, *results, *asked])]
         cells = [
             [spelled(row.get(name), _FIGURES if name in metrics else None) for name in columns]
@@ -72,8 +71,8 @@ def diff_runs(first: Path, second: Path) -> None:
         [{name: run[name] for name in facts} | settings_of(run) for run in runs],
         [{n: value for n, value in metrics_of(run).items() if "/" in n} for run in runs],
     ):
-        rows += [[name, *(spelled(side.get(name)) for side in sides)] for name in _differing(sides)]
-    parts = _differing([run["fingerprint"] for run in runs])
+        rows += [[n, *(spelled(side.get(n)) for side in sides)] for n in differing_keys(sides)]
+    parts = differing_keys([run["fingerprint"] for run in runs])
     parts = worth_naming(parts, (run["parameters"] for run in runs))
     listed = [row[0] for row in rows if row[0] != "model"]
     parts = [part for part in parts if not any(f"{n}.".startswith(f"{part}.") for n in listed)]
@@ -90,11 +89,6 @@ def _readable(folder: Path) -> RunSummary:
     if run["status"] == "unreadable":
         raise ValueError(run["error"])
     return run
-
-
-def _differing(tables: Sequence[dict[str, Any]]) -> list[str]:
-    names = dict.fromkeys(name for table in tables for name in table)
-    return [name for name in names if len({repr(table.get(name)) for table in tables}) > 1]
 
 
 def _heading(name: str) -> str:

@@ -6,18 +6,18 @@ from pathlib import Path
 from thalweg.cli.text import print_line
 from thalweg.core.notices import logger
 from thalweg.core.units import format_bytes
-from thalweg.runs import maintenance
 from thalweg.runs.directory import RunBusyError
+from thalweg.runs.maintenance import KINDS, StillNeededError, clean, damage, size_of
 from thalweg.runs.trackers import index
 from thalweg.runs.trackers.mirror import sync
 from thalweg.runs.trackers.settings import MLflow, TensorBoard, Tracker
 
 
 def verify_runs(folders: Iterable[Path]) -> bool:
-    """Print each run's damage."""
+    """Print each run's damaged files, and tell whether there were none."""
     sound = True
     for folder in folders:
-        problems = maintenance.damage(folder)
+        problems = damage(folder)
         print_line(f"{folder.resolve().name}: {'DAMAGED' if problems else 'ok'}")
         for problem in problems:
             print_line(f"  {problem}")
@@ -29,23 +29,20 @@ def clean_runs(folders: Mapping[Path, bool], kinds: Sequence[str], *, force: boo
     """Drop the `kinds`, or list their sizes if there are none.
 
     Args:
-        folders: With whether each was named on its own, which makes a refusal a failure.
+        folders: Each run, and whether the user named it. Failing to clean such a run is an error.
     """
     done, freed = True, 0
     for folder, named in folders.items():
         run = folder.resolve().name
         try:
             if kinds:
-                freed += (size := maintenance.clean(folder, kinds, force=force))
+                freed += (size := clean(folder, kinds, force=force))
                 print_line(f"{run}: freed {format_bytes(size)}")
             else:
-                sizes = (
-                    f"{k} {format_bytes(maintenance.size_of(folder / k))}"
-                    for k in maintenance.KINDS
-                )
+                sizes = (f"{k} {format_bytes(size_of(folder / k))}" for k in KINDS)
                 print_line(f"{run}: {', '.join(sizes)}")
         except (ValueError, RunBusyError, OSError) as error:
-            forcible = isinstance(error, maintenance.StillNeededError)
+            forcible = isinstance(error, StillNeededError)
             hint = " To drop them anyway, add --force." if forcible else ""
             print_line(f"{run}: left as it is. {error}{hint}")
             done &= not (named or isinstance(error, OSError))

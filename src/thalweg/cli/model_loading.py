@@ -1,4 +1,4 @@
-"""From what the user typed to a model with its weights, its loss and its data."""
+"""Loading the model, weights, loss and data that a diagnostic command's flags name."""
 
 import glob
 import shlex
@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from thalweg.cli import job_file, sweep
-from thalweg.cli.diagnostics_flags import CodeFlags
+from thalweg.cli.flags import CodeFlags
 from thalweg.cli.job_file import CALLS, FROM, JobError, Table
 from thalweg.cli.plan import data_under, loss_of, loss_under
 from thalweg.cli.selection import is_run, one_run
@@ -28,7 +28,7 @@ from thalweg.weights.series import find_checkpoints, natural
 
 @dataclass(frozen=True)
 class WeightSource:
-    """A run, or checkpoints from elsewhere, or neither.
+    """Where the weights come from: a run, another trainer's checkpoints, or neither.
 
     Attributes:
         along: The checkpoints as `landscape` takes them. A folder or pattern keeps their steps.
@@ -60,7 +60,7 @@ def source_of(names: Sequence[str], root: Path) -> WeightSource:
 
 @contextmanager
 def loaded(code: CodeFlags, source: WeightSource) -> Iterator[tuple[TrainedModel, Data]]:
-    """Build the user's objects as `thalweg train` would, and stay in the folder that it would."""
+    """Build the model, loss and data as `thalweg train` would, within the job file's folder."""
     settings = _settings(code, source.run)
     recipe = source.run.recipe if source.run else table_at(settings.get("recipe", {}), "recipe")
     seed = convert(recipe.get("seed", 0), int, "recipe.seed")

@@ -1,4 +1,4 @@
-"""`thalweg report`, which also ends the diagnosis of a run."""
+"""The work of `thalweg report`, which is also the last step of `thalweg diagnose`."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What `runs`, `show` and `diff` know of a run."""
+"""The summary of a run that `thalweg runs`, `show` and `diff` print."""
 
 import dataclasses
 import json
@@ -37,7 +37,7 @@ def summarize(folder: Path) -> RunSummary:
 
 
 def facts_of(run: RunSummary) -> dict[str, Any]:
-    """Return the entries that are no tables."""
+    """Return the summary's plain entries, such as the status and the step."""
     return {name: value for name, value in run.items() if name not in _TABLES}
 
 
@@ -52,7 +52,7 @@ def metrics_of(run: RunSummary) -> dict[str, Any]:
 
 
 def _finished_record(folder: Path) -> dict[str, Any] | None:
-    """Read the usual case without the seconds that importing torch takes."""
+    """Read a finished run's `run.json` without importing torch, which takes seconds."""
     with suppress(OSError, ValueError):
         match json.loads((folder / "run.json").read_bytes(), parse_constant=str):
             case {"format": 1, "status": "finished"} as record:

@@ -1,4 +1,4 @@
-"""From what the user typed to the folders of runs."""
+"""Finding the runs that a command's arguments name, by path, id or part of an id."""
 
 from collections.abc import Sequence
 from pathlib import Path

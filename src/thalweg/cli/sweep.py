@@ -1,4 +1,4 @@
-"""From a job file's tables to its experiments."""
+"""Expanding a job file's `[sweep]` into experiments."""
 
 import itertools
 import json

@@ -65,7 +65,7 @@ def _checked(experiment: Experiment) -> Plan:
 
 
 def _run_all(tasks: Sequence[_Task], path: Path, resume: bool | str) -> None:
-    gc.freeze()  # so that collecting after each experiment passes over all that is imported
+    gc.freeze()  # so that the collection after each experiment skips the imported modules
     for number, task in enumerate(tasks, 1):
         if len(tasks) > 1:
             logger.info(f"Experiment {number} of {len(tasks)}: {task.label or 'the job as it is'}")
@@ -75,7 +75,7 @@ def _run_all(tasks: Sequence[_Task], path: Path, resume: bool | str) -> None:
 
 
 def _wait_for_others(tasks: Sequence[_Task], path: Path, resume: bool | str) -> None:
-    """A busy run's process may yet die or fail, so success has to wait for its end."""
+    """Retry the runs that other processes hold, since those processes may yet die or fail."""
     pause = _FIRST_PAUSE
     while busy := [task for task in tasks if task.status == "busy"]:
         if pause == _FIRST_PAUSE:

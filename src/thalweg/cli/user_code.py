@@ -50,7 +50,7 @@ def in_job_folder(job: Path | None) -> Iterator[None]:
 
 
 def _make_importable(folder: Path) -> None:
-    """Let code import the folder's modules. Workers inherit this."""
+    """Put the folder on `sys.path`, which DataLoader workers and other ranks inherit."""
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
 

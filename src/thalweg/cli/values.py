@@ -1,4 +1,4 @@
-"""From TOML's values to the arguments of a function or a class, guided by its annotations."""
+"""Converting TOML values to the arguments of a function or a class, by its annotations."""
 
 import copy
 import inspect
@@ -161,7 +161,7 @@ def check_keys(table: Table, known: Collection[str], key: str) -> None:
 
 @contextmanager
 def blaming(key: str, table: Table | None = None) -> Iterator[None]:
-    """Lay a refusal by Thalweg's own checks at `key`, or at the one entry that it mentions."""
+    """Re-raise a failed check as a `JobError` for `key`, or for the one entry that it mentions."""
     try:
         yield
     except (ValueError, TypeError, OSError, ImportError, NotImplementedError) as error:
@@ -185,7 +185,7 @@ def _check_arguments(table: Table, parameters: Collection[inspect.Parameter], ke
 
 
 def _argument(value: Any, parameter: inspect.Parameter | None, key: str) -> Any:
-    """Hold a value to a simple annotation. Without one, the default says how to read text."""
+    """Convert a value to its simple annotation. Without one, the default says how to read text."""
     if parameter is None:
         return value
     # Annotations may be text, and TOML cannot give the None of an optional one.

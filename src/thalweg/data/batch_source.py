@@ -17,14 +17,13 @@ Watch = Callable[[Iterable[Any]], Iterable[Any]]
 
 
 class BatchSource(ABC):
-    """Reads this rank's share of any stretch of any epoch, with the same bits each time.
+    """Reads this rank's shard of any range of batches of any epoch, bitwise the same each time.
 
-    All ranks read together. Reading reseeds `rng`, so whoever cares for them has to preserve
-    them.
+    All ranks must read together. Reading reseeds `rng`, so a caller that needs it must preserve it.
 
     Attributes:
         length: Batches in an epoch, if the loader knows.
-        divides_itself: The user's loader gives each rank other samples. Known once it has settled.
+        divides_itself: The user's loader gives each rank other samples. Known after `settle`.
     """
 
     divides_itself = False
@@ -62,7 +61,7 @@ class BatchSource(ABC):
             raise self._empty()
 
     def preserving_rng(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """Pass on what `read` yields, putting the random streams back after each batch."""
+        """Yield the batches of `read`, and restore the random streams after loading each."""
         while True:
             with self.rng.preserved():
                 try:
@@ -83,15 +82,15 @@ class BatchSource(ABC):
             self._detect_sharding()
 
     def replays(self, epoch: int, start: int) -> bool:
-        """Tell whether reading from there would load the batches before it, and pass them over."""
+        """Tell whether starting at this position would load and discard the batches before it."""
         return start > 0
 
     def state_dict(self) -> dict[str, Any] | None:
-        """Return what reading on from the last batch needs, if its position is not enough."""
+        """Return the state needed to resume after the last batch, if its position is not enough."""
         return None
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:  # noqa: B027
-        """Prepare to read on from a `state_dict`."""
+        """Prepare to resume from a `state_dict`."""
 
     def rewind(self) -> None:  # noqa: B027
         """Put a dataset that has a state back where it started."""

@@ -1,4 +1,4 @@
-"""Data that is measured on rather than trained on: a DataLoader, or a list of batches."""
+"""Evaluation data: a DataLoader, or a list of batches."""
 
 from collections.abc import Generator, Iterator, Sequence, Sized
 from contextlib import closing, contextmanager
@@ -58,10 +58,8 @@ class EvalData:
     def read(self, watch: Watch = iter) -> Generator[Any]:
         """Yield this rank's batches. `watch` is as for `BatchSource.read`."""
         if self._source is None:
-            own = islice(self.data, self._ranks.rank, None, self._ranks.size)
-            yield from in_lockstep(
-                watch(map(clone, own)), self._ranks
-            )  # the model may work in place
+            own = map(clone, islice(self.data, self._ranks.rank, None, self._ranks.size))
+            yield from in_lockstep(watch(own), self._ranks)  # cloned: the model may work in place
             return
         try:
             with closing(self._source.read(0, watch=watch)) as batches:
@@ -118,7 +116,7 @@ def draw_samples(data: Data, samples: int, seed: int) -> list[Any]:
 
 
 def _random_subset(data: Data, samples: int, seed: int) -> Data:
-    """Pick from all over an unshuffled loader, whose start may hold a single class."""
+    """Draw a random subset of an unshuffled loader, whose start may hold a single class."""
     if type(data) is not DataLoader or type(data.sampler) is not SequentialSampler:
         return data
     total = len(data.sampler)

@@ -14,7 +14,7 @@ from thalweg.parallel.lockstep import NO_BATCH
 
 
 class Key(NamedTuple):
-    """The place of a batch in a run."""
+    """The position of a batch in a run, from which its random streams are seeded."""
 
     seed: int
     epoch: int
@@ -47,11 +47,11 @@ class Fetcher(WorkerDataset, data.Dataset[Any]):
             tensors, rows = self._columns
             chosen = rows[torch.as_tensor(indices, dtype=torch.long)]
             return [tensor.index_select(0, chosen.to(tensor.device)) for tensor in tensors]
-        if key.epoch != self._epoch:  # here, so that persistent workers hear of it too
+        if key.epoch != self._epoch:  # here, so that it also reaches persistent workers
             self._epoch = key.epoch
             self._rng.seed(key.seed, "epoch", key.epoch)
             set_epoch_on(key.epoch, self._dataset)
-        # An item that is a whole batch must come out alike on all ranks, which then cut it.
+        # An item that is a whole batch must come out alike on all ranks, which then shard it.
         self._rng.seed("batch", *key, *(self._salt if self._batched else ()))
         with one_thread():
             if not self._batched:

@@ -42,7 +42,7 @@ def read_mnist(folder: str | os.PathLike[str], split: str) -> tuple[Tensor, Tens
     """Read one split of MNIST, Fashion-MNIST or any data set with their file names.
 
     Args:
-        folder: Holds `train-images-idx3-ubyte` and its three companions, with or without `.gz`.
+        folder: Holds `train-images-idx3-ubyte` and the three other files, with or without `.gz`.
         split: "train" or "test".
 
     Returns:

@@ -1,4 +1,4 @@
-"""Reading a dataset by index, which can start anywhere."""
+"""The batch source for map-style datasets, which can start at any batch."""
 
 from collections.abc import Generator, Iterator
 from itertools import islice
@@ -11,14 +11,14 @@ from thalweg.data.workers import end_workers, loader_of
 
 
 class IndexedSource(BatchSource):
-    """Sends a key with each batch's indices, from which whoever loads it seeds the streams."""
+    """Sends a `Key` with each batch's indices, from which the loading process seeds its RNGs."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._order = SamplerOrder(self.loader, self._seed)
         self._requests = _Requests()
         self._fetcher = Fetcher(self.loader, self.rng, self._shard)
-        self._batches = None  # with nothing to do, a DataLoader would only slow small steps
+        self._batches = None  # without workers or pinning, a DataLoader only slows small steps
         if self.loader.num_workers or self.loader.pin_memory:
             self._batches = loader_of(self._fetcher, self.loader, self._seed, self._requests)
 

@@ -1,4 +1,4 @@
-"""Reading a loader that has an iteration of its own."""
+"""The batch source for loaders with an `__iter__` of their own, and for DataPipes."""
 
 import copy
 from collections.abc import Generator
@@ -16,9 +16,9 @@ from thalweg.data.sharding import UNSHARDED
 
 
 class ReplayedSource(BatchSource):
-    """Runs the loader's own iteration, which can reach a position only by passing the others.
+    """Runs the loader's own iteration, which reaches a batch only by loading all before it.
 
-    Nothing is known of what it does to a batch, so every rank loads all of it and cuts its share.
+    Nothing is known of what it does to a batch, so every rank loads all of it and cuts its shard.
     """
 
     def __init__(self, *arguments: Any) -> None:

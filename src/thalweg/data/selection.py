@@ -1,4 +1,4 @@
-"""Choosing how to read a loader."""
+"""Choosing the `BatchSource` for a DataLoader."""
 
 from collections.abc import Mapping
 
@@ -16,15 +16,15 @@ from thalweg.parallel.context import ALONE, DistContext
 def batch_source_for(
     loader: object, *, seed: int, name: str, ranks: DistContext = ALONE, least: int = 1
 ) -> BatchSource:
-    """Return the feed that suits `loader`.
+    """Return the batch source that suits `loader`.
 
     Args:
-        name: The argument's, for errors.
+        name: The name of the user's argument, for error messages.
         least: The fewest samples that the model can take in a batch.
     """
     if not isinstance(loader, DataLoader):
         raise TypeError(
-            f"{name} must be a DataLoader, got {type(loader).__name__}. {_wrapping_hint(loader, name)}"
+            f"{name} must be a DataLoader, got {type(loader).__name__}. {_hint(loader, name)}"
         )
     if not loader.in_order:
         raise ValueError(
@@ -40,7 +40,7 @@ def batch_source_for(
     return kind(*arguments)
 
 
-def _wrapping_hint(given: object, name: str) -> str:
+def _hint(given: object, name: str) -> str:
     if isinstance(given, Mapping):
         return "Pass a single one. tw.evaluate can measure others afterwards."
     if isinstance(given, Dataset) or hasattr(given, "__getitem__"):

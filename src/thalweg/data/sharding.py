@@ -1,4 +1,4 @@
-"""Which samples of a batch are one rank's."""
+"""Splitting a batch among the ranks."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ from thalweg.parallel.lockstep import NO_BATCH
 
 @dataclass(frozen=True)
 class BatchShard:
-    """Consecutive samples, as even in number as can be. The first rank always has some.
+    """One rank's consecutive samples of a batch, split evenly. Rank 0 always has some.
 
     Args:
         least: A small batch goes to fewer ranks rather than give one less than this many samples.

@@ -1,4 +1,4 @@
-"""Reading an iterable dataset, and going on from the middle of one."""
+"""The batch source for iterable datasets, which can resume in the middle of an epoch."""
 
 import copy
 from collections.abc import Generator, Iterator
@@ -26,10 +26,10 @@ Cursor = dict[str, Any]
 
 @dataclass(frozen=True)
 class _Sharding:
-    """Either all ranks read the same samples and keep a share, or each reads some of its own.
+    """Either all ranks read the same samples and keep a shard, or each reads its own samples.
 
     Attributes:
-        reading: The end of the random keys for reading samples, as `collating` is for the rest.
+        reading: The suffix of the seed keys for reading samples. `collating` is for `collate_fn`.
     """
 
     shard: BatchShard
@@ -39,7 +39,7 @@ class _Sharding:
 
 
 class StreamedSource(BatchSource):
-    """Goes on through the dataset's `state_dict` if it has one, and otherwise reads up to there."""
+    """Resumes from the dataset's `state_dict` if it has one, and otherwise skips batches."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -121,7 +121,7 @@ class StreamedSource(BatchSource):
         self._exhausted = None
 
         running = self._running if is_live else None
-        # DataLoader starts with its first worker, so that one plays the worker whose turn it is.
+        # DataLoader always starts with worker 0, so the ids are rotated to the one that is next.
         turn = (place["worker"] + 1) % max(loader.num_workers, 1) if midway else 0
         if running is None:
             given = {} if is_live and not loader.num_workers else cursors
@@ -169,7 +169,7 @@ class _Reader(WorkerDataset, data.IterableDataset[Any]):
     def __iter__(self) -> Iterator[tuple[int, Cursor | None, Any]]:
         epoch, cursor = int(self.epoch), self.cursors.pop(self._worker, None)
         if cursor is not None and cursor["epoch"] < epoch:
-            for _ in self._batches(cursor["epoch"], cursor):  # for what it does at its end
+            for _ in self._batches(cursor["epoch"], cursor):  # for the side effects of its end
                 pass
             cursor = None
         elif cursor is None and epoch == 0 and self._initial is not None:
@@ -177,7 +177,7 @@ class _Reader(WorkerDataset, data.IterableDataset[Any]):
         yield from self._batches(epoch, cursor)
 
     def _batches(self, epoch: int, cursor: Cursor | None) -> Iterator[Any]:
-        # Held generators run on alike everywhere: they may shuffle what is then dealt out.
+        # The dataset's generators are seeded alike everywhere: they may shuffle before sharding.
         self._rng.seed(self._seed, "epoch", epoch)
         set_epoch_on(epoch, self._dataset)
         if cursor is not None:

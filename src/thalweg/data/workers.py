@@ -15,11 +15,11 @@ from thalweg.core import torch_compat
 from thalweg.core.seeding import RNGState
 from thalweg.data.sharding import BatchShard
 
-_POLL = 1.0  # seconds between a worker's looks at the process that it loads for
+_POLL = 1.0  # seconds between a worker's checks that the training process is alive
 
 
 class WorkerDataset:
-    """The user's dataset and functions, as a worker gets them."""
+    """Base of the datasets that workers get: the user's dataset, `collate_fn` and set-up."""
 
     def __init__(self, loader: data.DataLoader[Any], rng: RNGState, shard: BatchShard) -> None:
         self._dataset: Any = loader.dataset
@@ -88,7 +88,7 @@ def one_thread() -> Iterator[None]:
 
 
 def _exit_with_owner(owner: int) -> None:
-    """Torch's own watch misses a parent that dies early, and waits for ever on a full pipe."""
+    """Exit when `owner` dies. Torch's watchdog misses an early death, and hangs on a full pipe."""
     parent = os.getppid()
     with suppress(ProcessLookupError):
         while os.getppid() == parent:

@@ -117,7 +117,7 @@ def _measure_all(
 
 @dataclass(frozen=True)
 class _Task:
-    """One part, as one rank sees it. The first decides what is left to do, and alone writes."""
+    """Measures one part on one rank. Rank 0 decides what is left to do, and alone writes."""
 
     trained: TrainedModel
     part: Part

@@ -43,7 +43,7 @@ class TrainedModel:
 
     Attributes:
         along: The snapshots, as `landscape` takes them.
-        origin: Whatever changes when they do, beside the final weights and the last step.
+        origin: A value that changes when the snapshots do, beside the final weights and last step.
     """
 
     model: nn.Module
@@ -54,7 +54,7 @@ class TrainedModel:
 
     @property
     def step(self) -> int | None:
-        """That of the last snapshot."""
+        """The step of the last snapshot."""
         return max(self.snapshots, default=None)
 
 
@@ -79,22 +79,22 @@ class Options:
 
     @property
     def for_planes(self) -> dict[str, Any]:
-        """Those that a landscape's values depend on."""
+        """The options that a landscape's values depend on."""
         return self.pick("size", "samples", "tolerance", "seed", "batch_norm", "precision")
 
     def pick(self, *names: str) -> dict[str, Any]:
-        """Return some of them, as keyword arguments."""
+        """Return some of the options, as keyword arguments."""
         return {name: getattr(self, name) for name in names}
 
 
 @dataclass(frozen=True)
 class Part:
-    """One result to be had.
+    """One result that `diagnose` can compute, such as a plane or the spectrum.
 
     Attributes:
         kind: With `name`, where it is stored.
         inputs: What it depends on beside the model and the loss.
-        plan: Of a plane or line of the user's. It depends on that too, as on other runs' files.
+        plan: For the user's own plane or line. The result depends on it, as on other runs' files.
     """
 
     kind: str

@@ -1,4 +1,4 @@
-"""The diagnostics that a run's folder holds."""
+"""The results of `diagnose`, stored in a run's `diagnostics` folder."""
 
 import hashlib
 import json
@@ -98,7 +98,7 @@ class DiagnosticsStore:
             return None
 
     def put(self, kind: str, name: str, result: Result | None, **entry: Any) -> None:
-        """Replace a result. A kill in between leaves one that the index does not vouch for."""
+        """Replace a result. A kill midway leaves it without a digest, so it is computed again."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".lock"):  # two processes may each be adding their parts
             files.remove_partial(self.folder)

@@ -1,4 +1,4 @@
-"""The processes that share a piece of work, and what they tell each other."""
+"""`DistContext`: a process's rank and world size, and collectives for Python objects."""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator
@@ -28,7 +28,7 @@ class DistContext:
     Messages travel over gloo whatever the devices are, so that none waits for a GPU.
 
     Attributes:
-        device: This rank's. For a process that works alone, the `devices` that the user gave.
+        device: This rank's device. For a process that works alone, the user's `devices`.
         cause_of: Turns the error that another rank's death causes here into that rank's own.
     """
 
@@ -41,7 +41,7 @@ class DistContext:
 
     @classmethod
     def connected(cls, device: torch.device) -> "DistContext":
-        """Open the channels, once torch's default process group exists."""
+        """Create the gloo groups, once torch's default process group exists."""
         group, thread_group = (dist.new_group(backend="gloo") for _ in range(2))
         rank, size = dist.get_rank(), dist.get_world_size()
         return cls(rank=rank, size=size, device=device, _group=group, _thread_group=thread_group)
@@ -52,11 +52,11 @@ class DistContext:
 
     @property
     def salt(self) -> tuple[int | str, ...]:
-        """The end of this rank's random keys. The first has those of a process that is alone."""
+        """The suffix of this rank's seed keys. Rank 0 has none, and so seeds as one process."""
         return () if self.is_rank_zero else ("rank", self.rank)
 
     def for_a_thread(self) -> "DistContext":
-        """Return the same ranks on a second channel, for messages beside the main thread's."""
+        """Return the same ranks on a second process group, for a background thread's messages."""
         return replace(self, _group=self._thread_group)
 
     def gather(self, value: T) -> list[T]:
@@ -88,11 +88,11 @@ class DistContext:
         return self.size > 1 and len(set(self.gather(fingerprint(value, name).digest))) > 1
 
     def on_rank_zero(self, function: Callable[[], T]) -> T:
-        """Call `function` on the first rank, and have all return its result or raise its error."""
+        """Call `function` on rank 0, and have all return its result or raise its error."""
         return RankZero(self, None).lead(function)
 
     def copy_from_rank_zero(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Overwrite dense tensors of one device with the first rank's. Small ones travel as one."""
+        """Overwrite dense tensors of one device with those of rank 0. Small ones are bucketed."""
         for bucket in _buckets(tensors) if self.size > 1 else ():
             flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
             dist.broadcast(flat.view(torch.uint8), 0, group=self._group if flat.is_cpu else None)
@@ -101,7 +101,7 @@ class DistContext:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Let calls within the block share their work among these ranks. Only the first speaks."""
+        """Let calls within the block share their work among these ranks. Only rank 0 logs."""
         with _as_current(self), muted(not self.is_rank_zero):
             yield
 

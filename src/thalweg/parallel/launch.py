@@ -17,8 +17,8 @@ def launch(
 ) -> T:
     """Call `work` on every rank, and return this process's result.
 
-    A process that is a rank already, as under torchrun, joins the others. Otherwise it becomes the
-    first rank, and starts the rest for the length of the call. `devices=1` always works alone.
+    A process that is a rank already, as under torchrun, joins the others. Otherwise it becomes
+    rank 0, and starts the rest for the length of the call. `devices=1` always works alone.
 
     Args:
         others: What the ranks that are started here run in place of `work`, so that only what
@@ -32,9 +32,7 @@ def launch(
     elif count == 1:
         ranks = DistContext(device=devices)
     else:
-        from thalweg.parallel.local_launcher import (
-            LocalLauncher,  # which a single process never needs
-        )
+        from thalweg.parallel.local_launcher import LocalLauncher  # one process never needs it
 
         with LocalLauncher(listed(devices), others or work) as ranks, ranks.working():
             return work(ranks)

@@ -1,4 +1,4 @@
-"""Starting further ranks on this machine, and making sure that none is left behind."""
+"""Starting worker ranks on this machine, and making sure that none outlives the call."""
 
 import os
 import pickle
@@ -24,10 +24,8 @@ from thalweg.parallel.context import DistContext
 from thalweg.parallel.worker import Failure, WorkerConfig
 
 _POLL = 0.05  # seconds, as are the next two
-_EXIT_DELAY = (
-    2.0  # by which a rank's end may show in a broken connection before its process has ended
-)
-_GRACE = 3.0  # for the first rank to notice by itself
+_EXIT_DELAY = 2.0  # how long after its connection breaks a rank's process may take to exit
+_GRACE = 3.0  # for rank 0 to notice by itself
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _ABORTING = threading.Lock()
 # Not `-m`: the path must be the caller's before anything is imported.
@@ -42,7 +40,7 @@ class _WorkerLostError(RuntimeError):
 
 
 class LocalLauncher:
-    """A context in which the caller is the first rank, and fresh interpreters are the others.
+    """A context in which the caller is rank 0, and fresh interpreters are the others.
 
     So the user's model is trained in place, hooks and progress run where they were made, and
     nothing needs a `__main__` guard. If a rank ends, all do, and its error is raised here.
@@ -162,7 +160,7 @@ class LocalLauncher:
 
 
 class _Worker:
-    """A rank's process. It has a session of its own, which takes its DataLoader's workers in."""
+    """A rank's process. It starts a new session, so one signal also kills its loader workers."""
 
     def __init__(self, config: WorkerConfig) -> None:
         self._rank = config.rank
@@ -195,14 +193,14 @@ class _Worker:
 
     def kill(self) -> None:
         with self._killing:
-            if not self._is_gone:  # or its number might be another process's by now
+            if not self._is_gone:  # or its pid might be another process's by now
                 self._is_gone, self.was_killed_by_us = True, self.process.poll() is None
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(self.process.pid, signal.SIGKILL)
                 self.process.wait()
 
     def failure_time(self) -> float:
-        """Rank failures by their time. A rank that said nothing was no victim of another."""
+        """Return when the rank failed. One that died silently counts as the first to fail."""
         with suppress(EOFError, OSError):
             while self._failure is None and self._pipe.poll():
                 self._failure = self._pipe.recv()

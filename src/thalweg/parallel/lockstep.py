@@ -1,4 +1,4 @@
-"""Keeping ranks in step over batches, although some have no samples or are asked to stop."""
+"""Keeping ranks in lockstep over batches, although some have no samples or are asked to stop."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,9 +7,7 @@ from thalweg.core.batches import PaddingBatch, cpu_copy
 from thalweg.parallel.context import DistContext
 from thalweg.parallel.signals import StopRequested
 
-NO_BATCH: Any = (
-    ...
-)  # in a batch's place; unlike `object()`, it is the same in a DataLoader's worker
+NO_BATCH: Any = ...  # unlike `object()`, Ellipsis is the same object in a DataLoader's worker
 
 
 def in_lockstep(batches: Iterable[Any], ranks: DistContext) -> Iterator[Any]:

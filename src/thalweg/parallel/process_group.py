@@ -14,9 +14,7 @@ from torch.distributed.rendezvous import rendezvous
 from thalweg.parallel.context import DistContext
 from thalweg.parallel.devices import Devices, count_of, listed
 
-_JOINED: weakref.WeakKeyDictionary[Any, DistContext] = (
-    weakref.WeakKeyDictionary()
-)  # by default group
+_JOINED = weakref.WeakKeyDictionary[Any, DistContext]()  # keyed by torch's default process group
 _POLL = 0.02  # seconds
 
 
@@ -95,7 +93,7 @@ def _unused_store(store: Any, rank: int, size: int) -> Any:
 
     torchrun keeps its store across restarts, with the addresses of ranks that are dead, and its
     count of restarts differs between machines. So each rank asks under a name never used before,
-    and the first answers with its own.
+    and rank 0 answers with its own.
     """
     name = uuid.uuid4().hex
     store.set(f"thalweg/asking/{rank}", name)

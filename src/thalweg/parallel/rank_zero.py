@@ -1,26 +1,29 @@
-"""Work that the first rank does for all, and for parts of which it needs the others."""
+"""Running a function on rank 0 alone, while the other ranks wait for its calls and its result."""
 
 import pickle
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
-
-if TYPE_CHECKING:
-    from thalweg.parallel.context import DistContext
+from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
 
 
-class RankZero:
-    """Lets the first rank decide when every rank calls a method of its own `target`."""
+class _Ranks(Protocol):
+    @property
+    def is_rank_zero(self) -> bool: ...
+    def broadcast(self, value: T) -> T: ...
 
-    def __init__(self, ranks: "DistContext", target: object) -> None:
+
+class RankZero:
+    """Lets rank 0 decide when every rank calls a method of its own `target`."""
+
+    def __init__(self, ranks: _Ranks, target: object) -> None:
         self._ranks = ranks
         self._target = target and weakref.proxy(target)  # it holds us, and a cycle would keep it
         self._is_in_sync = True
 
     def lead(self, function: Callable[[], T]) -> T:
-        """Call `function` on the first rank, and have all return its result or raise its error."""
+        """Call `function` on rank 0, and have all return its result or raise its error."""
         if not self._ranks.is_rank_zero:
             return self._follow()  # type: ignore[no-any-return]
         try:
@@ -34,7 +37,7 @@ class RankZero:
 
     def together(self, method: Callable[..., T], *arguments: Any) -> T:
         """From within `lead`, call one of the target's methods on every rank."""
-        self._is_in_sync = False  # after an error in there, the others may be anywhere
+        self._is_in_sync = False  # after an error in there, the other ranks' state is unknown
         self._ranks.broadcast(("call", (method.__name__, arguments)))
         result = method(*arguments)
         self._is_in_sync = True
@@ -53,7 +56,7 @@ class RankZero:
 
 
 def picklable(error: BaseException) -> BaseException:
-    """Return the error, or a stand-in with its words if another process could not rebuild it."""
+    """Return the error, or a `RuntimeError` with its text if another process cannot rebuild it."""
     try:
         pickle.loads(pickle.dumps(error))
     except Exception:

@@ -1,4 +1,4 @@
-"""Stopping at a step's edge on Ctrl-C or SIGTERM, rather than in the middle of an update."""
+"""Stopping between steps on Ctrl-C or SIGTERM, rather than in the middle of an update."""
 
 import os
 import signal
@@ -23,7 +23,7 @@ class StopRequested(BaseException):
 
 
 class DeferredSignals:
-    """Holds the first Ctrl-C or SIGTERM back until the block ends, then lets it take its course.
+    """Holds the first Ctrl-C or SIGTERM back until the block ends, and then acts on it.
 
     Ctrl-C then raises `KeyboardInterrupt`, and SIGTERM `SystemExit(143)`. A terminal and Slurm
     signal the DataLoader's workers too, so from then on their death is no error.

@@ -1,4 +1,4 @@
-"""The life of a rank that Thalweg has started."""
+"""The entry point of a worker rank that `LocalLauncher` has started."""
 
 import os
 import shutil
@@ -37,7 +37,7 @@ class WorkerConfig:
     argv: list[str]
 
     def connect(self) -> DistContext:
-        """Meet the other ranks. A file needs no port, so launches cannot collide."""
+        """Join the process group. A `FileStore` needs no port, so launches cannot collide."""
         torch.set_num_threads(self.threads)
         store = dist.FileStore(str(self.folder / "store"), self.size)  # type: ignore[attr-defined]
         process_group.start_group(store, self.rank, self.size, self.device)
@@ -46,7 +46,7 @@ class WorkerConfig:
 
 @dataclass(frozen=True)
 class Failure:
-    """A rank's last words."""
+    """The exception that a failing rank sends to rank 0 before it exits."""
 
     time: float
     error: bytes
@@ -65,9 +65,9 @@ def main(descriptor: int) -> None:
         pipe.send(None)
         with (ranks := config.connect()).working():
             work(ranks)
-        ranks.gather(None)  # nobody hangs up while another is still listening
+        ranks.gather(None)  # a barrier, so that no rank exits while another still receives
     except BaseException as error:
-        code = 0 if isinstance(error.__context__, StopRequested) else 1  # all have agreed to that
+        code = 0 if isinstance(error.__context__, StopRequested) else 1  # all ranks stop too
         failure = Failure(time.monotonic(), _pickled_error(error), traceback.format_exc())
         with suppress(OSError):
             pipe.send(failure)

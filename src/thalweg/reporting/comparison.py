@@ -11,7 +11,7 @@ from thalweg.core.notices import printable
 from thalweg.reporting import overview, wording
 from thalweg.reporting.findings import CheckResults
 from thalweg.reporting.run_data import RunData
-from thalweg.runs.part_names import worth_naming
+from thalweg.runs.part_names import differing_keys, worth_naming
 from thalweg.runs.run import RunSource, as_run
 
 Runs = RunSource | Iterable[RunSource]
@@ -65,18 +65,14 @@ def open_runs(run_or_runs: Runs) -> list[RunData]:
 def differing_settings(runs: Sequence[RunData]) -> dict[str, list[Any]]:
     """Return each run's value of the settings that are not the same in all of them."""
     tables = [overview.settings(run) for run in runs]
-    names = dict.fromkeys(name for table in tables for name in table)
-    values = {name: [table.get(name) for table in tables] for name in names}
-    return {name: column for name, column in values.items() if len(set(map(repr, column))) > 1}
+    return {name: [table.get(name) for table in tables] for name in differing_keys(tables)}
 
 
 def differing_code(runs: Sequence[RunData]) -> list[str]:
     """Name the parts of the runs' identities that differ, and that no setting shows."""
-    fingerprints = [run.record.fingerprint for run in runs]
-    names = dict.fromkeys(name for parts in fingerprints for name in parts)
-    unseen = [name for name in names if not name.startswith(("recipe.", "config.", "batch_size"))]
-    differing = [name for name in unseen if len({parts.get(name) for parts in fingerprints}) > 1]
-    return worth_naming(differing, (run.record.parameters for run in runs))
+    parts = differing_keys([run.record.fingerprint for run in runs])
+    unseen = [name for name in parts if not name.startswith(("recipe.", "config.", "batch_size"))]
+    return worth_naming(unseen, (run.record.parameters for run in runs))
 
 
 def table(runs: Sequence[RunData], checks_by_run: Sequence[CheckResults]) -> list[Column]:
@@ -103,10 +99,10 @@ def as_csv(columns: Sequence[Column]) -> str:
     text = io.StringIO()
     rows = zip(*(column.cells for column in columns), strict=True)
     writer = csv.writer(text)
-    writer.writerow(_formula_safe(column.name) for column in columns)
+    writer.writerow(_as_text(column.name) for column in columns)
     for row in rows:
         writer.writerow(
-            _formula_safe(c.text) if isinstance(c.value, str | list) else c.value for c in row
+            _as_text(c.text) if isinstance(c.value, str | list) else c.value for c in row
         )
     return text.getvalue()
 
@@ -115,7 +111,7 @@ def _figure(value: float | None, figures: int = 4) -> Cell:
     return Cell(value, "–" if value is None else wording.number(value, figures))
 
 
-def _formula_safe(text: str) -> str:
+def _as_text(text: str) -> str:
     """Keep a spreadsheet from taking text for a formula."""
     text = printable(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,12 +1,13 @@
 """All that a run's folder holds, each part read once and only if it is asked for."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from thalweg.diagnostics.landscape.result import Landscape
 from thalweg.diagnostics.store import DiagnosticsStore
-from thalweg.reporting.charts.chart import Array, finite
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.layers import TensorHistory
 from thalweg.runs.metrics import History, read_summary
@@ -15,7 +16,7 @@ from thalweg.runs.run import Run
 
 
 class RunData:
-    """One reading of a run, so that findings and charts agree even while it trains on.
+    """A cached view of a run, so that findings and charts agree even while it trains on.
 
     Attributes:
         label: What charts call it.
@@ -68,10 +69,10 @@ class RunData:
     @property
     def seconds(self) -> float | None:
         """The time spent training, over all starts."""
-        times = finite(self.column("seconds"))
-        return float(times[-1]) if times.size else None
+        times = self.column("seconds")
+        return float(times[known][-1]) if (known := np.isfinite(times)).any() else None
 
-    def column(self, name: str) -> Array:
+    def column(self, name: str) -> NDArray[Any]:
         """Return a numeric column of the history. One that the run lacks is all NaN."""
         if name in self.history:
             return self.history[name]

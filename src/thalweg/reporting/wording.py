@@ -1,4 +1,4 @@
-"""Numbers and lists as a sentence holds them."""
+"""Formatting numbers, lists and steps for the report's sentences."""
 
 from collections.abc import Sequence
 from typing import Any

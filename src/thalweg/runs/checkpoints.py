@@ -22,8 +22,8 @@ _KEPT = 2
 class Checkpoints:
     """The folders `step-00000120`, each with the weights, all other state and their checksums.
 
-    Further ranks each add a file with what may differ from the first's. Sharded weights are
-    in those files and the first's state, so that nobody mistakes a part for the model.
+    Further ranks each add a file with what may differ from rank 0's. Sharded weights are
+    in those files and in rank 0's state, so that nobody mistakes a part for the model.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -41,7 +41,7 @@ class Checkpoints:
             folder = ranks.broadcast(Path())
             try:
                 outcome: Any = _written({_rank_file(ranks.rank): state}, folder)
-            except Exception as error:  # for the first to raise, which would wait for ever
+            except Exception as error:  # sent to rank 0, which would otherwise wait for ever
                 outcome = picklable(error)
                 outcome.add_note(f"Rank {ranks.rank} was writing its part of a checkpoint.")
             ranks.gather(outcome)
@@ -64,7 +64,7 @@ class Checkpoints:
         return None if (step := self.newest_good()) is None else self.read(step)
 
     def newest_good(self) -> int | None:
-        """Return the step to go on from, or None if no checkpoint was ever written."""
+        """Return the step to resume from, or None if no checkpoint was ever written."""
         problems: list[str] = []
         for step in reversed(self.steps()):
             if problem := self.damage(step):

@@ -21,7 +21,7 @@ class RunBusyError(RuntimeError):
 
 
 class RunDirectory:
-    """Where each thing of a run is stored."""
+    """The paths of a run's files, with its lock and its final weights."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -66,7 +66,7 @@ class RunDirectory:
             return False
 
     def retire_report(self) -> None:
-        """Keep a report from passing for the present one, now that the run changes."""
+        """Rename the report as outdated, since the run is about to change."""
         # Kept, since after a resume it alone shows the steps that led to a failure.
         with suppress(OSError):  # there is none, or Windows has it open
             self.report.replace(self.path / "report-outdated.html")

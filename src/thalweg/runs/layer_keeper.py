@@ -1,4 +1,4 @@
-"""Collecting the statistics of the layers at a bounded number of moments."""
+"""Recording the statistics of the layers at a bounded number of steps."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,12 +10,12 @@ from thalweg.runs import layer_statistics
 from thalweg.runs.layers import LayerStats, Shapes, load_layer_stats, save_layer_stats
 from thalweg.runs.spacing import Spacing
 
-# A run that fails early would otherwise leave one moment. These give way as the planned ones come.
+# A run that fails early would otherwise have one row. The planned steps later replace these.
 _EARLY = frozenset(4**power for power in range(1, 12))
 
 
 class LayerKeeper:
-    """Serves one start of a run, from its checkpoint's `step` on. Needs the run's lock.
+    """Records layer statistics from the checkpoint's `step` on. Needs the run's lock.
 
     For each step that it `wants`, call `before_step` and then `after_step`.
     """
@@ -42,7 +42,7 @@ class LayerKeeper:
         return self._is_on and (is_early or self._spacing.wants(step, now=step))
 
     def before_step(self, weights: Mapping[str, Tensor]) -> None:
-        """Remember enough of the parameters to judge the step's update."""
+        """Remember enough of the parameters to measure the step's update."""
         try:
             self._before = layer_statistics.before_update(weights)
         except (RuntimeError, TypeError) as error:
@@ -56,7 +56,7 @@ class LayerKeeper:
         *,
         skipped: bool,
     ) -> None:
-        """Add a moment. A tensor in `weights` that does not require a gradient counts as frozen."""
+        """Record the step. A tensor in `weights` that requires no gradient counts as frozen."""
         before, self._before = None if skipped else self._before, None
         try:
             row = layer_statistics.measure(step, weights, gradients, before)
@@ -74,13 +74,13 @@ class LayerKeeper:
         self._rows = [*(m for m in earlier if m.step not in dropped), row]
 
     def save(self) -> None:
-        """Write the moments so far, if there are new ones. Do it before each checkpoint."""
+        """Write the rows so far, if there are new ones. Do it before each checkpoint."""
         if (rows := self._rows) is not self._saved:
             save_layer_stats(self._path, self._shapes, rows)
             self._saved = rows
 
     def _disable(self, error: Exception) -> None:
-        """A tensor subclass may lack an operation, which is no reason to lose the run."""
+        """Stop measuring, since an operation that a tensor subclass lacks must not end the run."""
         self._is_on = False
         warn(
             f"The layers cannot be measured ({error}), so training goes on without their "

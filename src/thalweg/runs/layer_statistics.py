@@ -20,7 +20,7 @@ _LEVELS = np.array(LEVELS)
 
 
 def before_update(weights: Mapping[str, Tensor]) -> list[Tensor]:
-    """Copy the entries by which `measure` will judge the update."""
+    """Copy the entries by which `measure` will estimate the update."""
     return [_sample(real_entries(tensor), _FOR_UPDATE).clone() for tensor in weights.values()]
 
 

@@ -33,7 +33,7 @@ class LayerStats(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Distributions:
-    """A tensor's values at each of M moments. Where it had none, counts are 0 and the rest NaN.
+    """A tensor's values at each of M steps. Where it had none, counts are 0 and the rest NaN.
 
     The norm is that of the whole tensor. The rest describe at most 4,096 entries from all over it.
 
@@ -53,14 +53,14 @@ class Distributions:
 
     @property
     def edges(self) -> NDArray[np.float64]:
-        """Shape (M, 49): the edges of each moment's bins. A constant's all coincide."""
+        """Shape (M, 49): the edges of each step's bins. A constant's all coincide."""
         least, greatest = self.quantiles[:, [0, -1]].T.astype(np.float64)
         return np.linspace(least, greatest, self.counts.shape[1] + 1, axis=1)
 
     def on_common_bins(self, bins: int = BINS) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """Return one set of edges, and shape (M, bins): each moment's share in each of those bins.
+        """Return one set of edges, and shape (M, bins): each step's share in each of those bins.
 
-        The edges span every moment's 1% to 99%. The outermost bins also hold what lies beyond.
+        The edges span every step's 1% to 99%. The outermost bins also hold what lies beyond.
         """
         present = np.flatnonzero(self.counts.any(axis=1))
         inner = self.quantiles[present][:, [1, -2]].astype(np.float64)
@@ -78,7 +78,7 @@ class Distributions:
 
 @dataclass(frozen=True, eq=False)
 class TensorHistory:
-    """One parameter at M moments of a run, each the end of a step.
+    """One parameter at the end of each of M steps of a run.
 
     Attributes:
         shape: The parameter's.
@@ -126,7 +126,7 @@ def read_layers(path: Path) -> dict[str, TensorHistory]:
 
 
 def save_layer_stats(path: Path, shapes: Shapes, rows: list[LayerStats]) -> None:
-    """Replace the file. Without moments, there is none."""
+    """Replace the file, or delete it if there are no rows."""
     if rows:
         tensor_files.save({"format": _FORMAT, "shapes": shapes, **_stacked(rows)}, path)
     else:

@@ -104,7 +104,7 @@ def holds_last_weights(record: Record, job: Record) -> bool:
 
 
 def first_losses_agree(record: Record, job: Record) -> bool:
-    """Tell whether the second guard passes. It has to, where random draws may differ."""
+    """Tell whether the first batch's losses agree. Across platforms, whose RNGs differ, they do."""
     stored = record.first_loss
     return stored["platform"] != job.first_loss["platform"] or _agree(stored, job)
 
@@ -116,7 +116,7 @@ def _is_alike(record: Record, job: Record) -> bool:
 
 
 def _was_left_with(folder: Path, record: Record, job: Record) -> bool:
-    """Tell a notebook cell that was interrupted, and is run again on the same model."""
+    """Tell whether the model holds an interrupted run's weights, as when a cell is run again."""
     stopped = record.status != "finished" and holds_last_weights(record, job)
     has_moved = record.fingerprint != job.fingerprint
     return stopped and has_moved and bool(RunDirectory(folder).checkpoints.steps())

@@ -56,7 +56,7 @@ class Snapshots:
 
 
 class SnapshotPlan:
-    """The settings, applied to one job.
+    """The `Snapshots` settings, applied to one job's model size and length.
 
     Args:
         last: The run's last step, if it is known.
@@ -138,7 +138,7 @@ class SnapshotFiles:
         """Store a snapshot, after making room for it among those that are not named."""
         if step not in named:
             earlier = [s for s in stored_steps(self.folder, _SUFFIX) if s != step]
-            for dropped in even.surplus(earlier, step, protected=named):
+            for dropped in even.surplus(earlier, step, pinned=named):
                 step_path(self.folder, dropped, _SUFFIX).unlink()
         tensor_files.save(weights, step_path(self.folder, step, _SUFFIX))
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 
 class Spacing:
-    """Chooses by the step alone, so that a resumed run chooses alike.
+    """Chooses evenly spaced steps by their number alone, so that a resumed run chooses alike.
 
     Args:
         count: How many steps to keep.
@@ -31,21 +31,19 @@ class Spacing:
         """Tell whether `step` lies between the first two steps of a run of known length."""
         return self._first < step < min(self._even - {self._first}, default=0)
 
-    def surplus(
-        self, earlier: Sequence[int], now: int, protected: Collection[int] = ()
-    ) -> list[int]:
+    def surplus(self, earlier: Sequence[int], now: int, pinned: Collection[int] = ()) -> list[int]:
         """Return which of the ascending `earlier` steps must go to make room for step `now`.
 
         Args:
-            protected: These stay, and take no room.
+            pinned: These stay, and take no room.
         """
         steps, dropped = [*earlier, now], []
-        for _ in range(sum(step not in protected for step in steps) - self.count):
+        for _ in range(sum(step not in pinned for step in steps) - self.count):
             trios = zip(steps, steps[1:], steps[2:], strict=False)
-            gaps = {step: after - before for before, step, after in trios if step not in protected}
+            gaps = {step: after - before for before, step, after in trios if step not in pinned}
             if not gaps:
                 break
-            # Of those that have no place, the one that leaves the smallest gap.
+            # Prefer a step that is not wanted, and among those the one that leaves the least gap.
             dropped.append(min(gaps, key=lambda step: (self.wants(step, now), gaps[step])))
             steps.remove(dropped[-1])
         return dropped

@@ -1,4 +1,4 @@
-"""Memory for the copy of a state that is being written."""
+"""A reusable host buffer for the copy of a state that a background thread writes."""
 
 import mmap
 from typing import Any

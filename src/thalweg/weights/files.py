@@ -154,7 +154,7 @@ def _as_transformers_saves(model: nn.Module, own: dict[str, Tensor]) -> dict[str
     loading = sys.modules.get("transformers.core_model_loading")
     if loading is None or not any(c.__name__ == "PreTrainedModel" for c in type(model).__mro__):
         return {}
-    # Empty stand-ins, since a conversion that is more than a renaming makes new tensors.
+    # Meta tensors, since a conversion that is more than a renaming makes new tensors.
     empty = {name: tensor.detach().to("meta") for name, tensor in own.items()}
     origins = {id(empty[name]): tensor for name, tensor in own.items()}
     saved = loading.revert_weight_conversion(model, dict(empty))

@@ -23,7 +23,7 @@ class NoCurvatureError(ValueError):
 
 
 class NotFiniteError(NoCurvatureError):
-    """It has none at these weights, though it may at others."""
+    """The loss or its second derivative is not finite at these weights, but may be at others."""
 
 
 @contextmanager
@@ -59,7 +59,7 @@ def widened(batch: Any) -> Any:
 
 @contextmanager
 def translating_autograd_errors() -> Iterator[None]:
-    """Turn autograd's refusals into `NoCurvatureError`, and let other errors pass."""
+    """Turn autograd's double-backward errors into `NoCurvatureError`, and let other errors pass."""
     try:
         yield
     except RuntimeError as error:
@@ -80,7 +80,7 @@ def require_second_derivative(gradient: Iterable[Tensor]) -> None:
 
 
 def entries_of(gradient: Iterable[Tensor]) -> int:
-    """Count the entries of every tensor in a graph: more than it holds on to."""
+    """Count the entries of every tensor in an autograd graph: a bound on what it keeps alive."""
     return sum(sum(map(math.prod, torch_compat.gradient_shapes(node))) for node in _nodes(gradient))
 
 

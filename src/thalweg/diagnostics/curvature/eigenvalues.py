@@ -1,4 +1,4 @@
-"""`sharpness`, and the other end of the spectrum."""
+"""`sharpness`, `lowest` and `hessian_product`: extreme eigenvalues and Hessian products."""
 
 from collections.abc import Mapping
 

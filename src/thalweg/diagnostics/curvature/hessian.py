@@ -1,4 +1,4 @@
-"""The Hessian of a borrowed model, as a function from vectors to vectors."""
+"""A model's Hessian as an operator: Hessian-vector products, without forming the matrix."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -32,7 +32,7 @@ _KEPT_ENTRIES = 2**27  # of the tensors in the graphs that are kept between prod
 
 
 class Hessian:
-    """Of the weighted mean loss, with respect to the trainable parameters. See `hessian_of`.
+    """The Hessian of the weighted mean loss in the trainable parameters. See `hessian_of`.
 
     Attributes:
         size: The number of rows.
@@ -119,7 +119,7 @@ class Hessian:
         return flat
 
     def _first_pass(self) -> None:
-        """Weigh the batches, and keep the first graphs: each halves its share of a product."""
+        """Find each batch's weight, and cache the first graphs, which halves their cost later."""
         entries = 0
         for position, batch in enumerate(self._batches):
             self.samples += sample_count(batch) or 1
@@ -171,7 +171,7 @@ class Hessian:
 def hessian_of(
     model: nn.Module, loss: Loss, data: Data, samples: int | None, seed: int, devices: Devices
 ) -> Iterator[Hessian]:
-    """Borrow `model` in eval mode, and give it back with its weights and the random streams."""
+    """Yield the Hessian in eval mode, then restore the model's state and the random streams."""
     model = models.unwrap(models.require_module(model))
     objective = Objective(loss, "validate")
     seed = check_int("seed", seed, least=0, most=MAX_SEED)

@@ -1,4 +1,4 @@
-"""What is found out about a Hessian."""
+"""The results of the curvature functions: eigenpairs, the trace and the spectrum."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -63,7 +63,7 @@ def spectrum(
     seed: int = 0,
     devices: Devices = None,
 ) -> Spectrum:
-    """Survey the Hessian of `sharpness`: its top and lowest eigenvalues, trace and density.
+    """Summarise the Hessian of `sharpness`: its top and lowest eigenvalues, trace and density.
 
     The density is by stochastic Lanczos quadrature (Ghorbani et al., 2019). For a model of up to
     64 parameters, everything is exact.
@@ -72,7 +72,7 @@ def spectrum(
         k: How many top eigenvalues, if the model has that many.
         vectors: Random vectors for the trace, at one product each.
         quadratures: Random vectors for the density, at `nodes` products each.
-        nodes: Of each quadrature. More resolve finer detail.
+        nodes: The number of nodes in each quadrature. More resolve finer detail.
         tolerance: Of the eigenvalues at both ends, as in `sharpness`.
 
     Example:

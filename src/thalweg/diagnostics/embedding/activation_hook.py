@@ -1,4 +1,4 @@
-"""Listening at one layer while the model runs."""
+"""Capturing one layer's activations with a forward hook."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -23,7 +23,7 @@ def layers_of(model: nn.Module) -> dict[str, nn.Module]:
 
 
 class ActivationHook:
-    """A layer's outputs, or with `layer=None` the input of the last layer that has parameters."""
+    """Captures a layer's output, or with `layer=None` the input of the last with parameters."""
 
     def __init__(self, model: nn.Module, layer: str | nn.Module | None) -> None:
         self._model, self._is_output = model, layer is not None
@@ -32,12 +32,12 @@ class ActivationHook:
 
     @property
     def source(self) -> str:
-        """Say where the tap is."""
+        """What is captured, such as "input of layer head"."""
         place = f"layer {self._name}" if self._name else "the model"
         return f"{'output' if self._is_output else 'input'} of {place}"
 
     def capture(self, run: Callable[[], object], keep: Callable[[Any], Any]) -> Any:
-        """Return `keep` of what passes the tap during `run`: the last time, if it is several."""
+        """Call `run`, and return `keep` of the activation in the layer's last call."""
         if self._name is None:
             self._name = self._last_called(run)
         layer = self._layers[self._name]
@@ -45,7 +45,7 @@ class ActivationHook:
         _require_hooks(layer)
 
         def hook(_: nn.Module, args: tuple[Any, ...], keywords: Any, *output: Any) -> None:
-            # At once, since the next operation may work in place.
+            # `keep` runs now, since the next operation may change the activation in place.
             kept[:] = [keep(output[0] if output else [*args, *keywords.values()])]
 
         register = (
@@ -64,9 +64,8 @@ class ActivationHook:
         called: list[nn.Module] = []
         with ExitStack() as hooks, torch_compat.eagerly():
             for name, layer in self._layers.items():
-                has_weights = torch_compat.own_parameters(layer) or parametrize.is_parametrized(
-                    layer
-                )
+                own = torch_compat.own_parameters(layer)
+                has_weights = own or parametrize.is_parametrized(layer)
                 if has_weights and "parametrizations" not in name.split("."):
                     _require_hooks(layer)
                     hook = layer.register_forward_pre_hook(lambda module, _: called.append(module))

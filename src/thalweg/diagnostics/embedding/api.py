@@ -101,7 +101,7 @@ def tsne(
     exaggeration = _from_one("early_exaggeration", early_exaggeration)
     if learning_rate is None:
         learning_rate = max(count / (4 * exaggeration), 50)
-    rate = _positive("learning_rate", learning_rate)
+    rate = check_positive("learning_rate", learning_rate)
     (embedding,) = _embeddings(given, [Setting(float(perplexity), exaggeration, rate)], seed, 1)
     return embedding
 
@@ -128,13 +128,13 @@ def sweep(
 
     Example:
         >>> grid = {"perplexities": [2, 5], "early_exaggerations": [12], "learning_rates": [100]}
-        >>> len(sweep(np.eye(20), **grid).embeddings)
+        >>> len(sweep(np.eye(20), **grid).results)
         2
     """
     given = _checked(values, labels)
     asked = _listed("perplexities", perplexities, _from_one)
     factors = _listed("early_exaggerations", early_exaggerations, _from_one)
-    rates = _listed("learning_rates", learning_rates, _positive)
+    rates = _listed("learning_rates", learning_rates, check_positive)
     largest = _largest_perplexity(given)
     left_out = tuple(p for p in asked if p > largest)
     grid = itertools.product([p for p in asked if p <= largest], factors, rates)
@@ -151,17 +151,15 @@ def sweep(
         logger.info(
             f"Left out the perplexity {', '.join(f'{p:g}' for p in left_out)}: {_bound(given)}."
         )
-    embeddings = _embeddings(given, settings, seed, workers)
-    shown = track(
-        embeddings, "t-SNE", len(settings), console=console, transient=True, disable=hidden
-    )
-    return Sweep(tuple(shown), left_out)
+    found = _embeddings(given, settings, seed, workers)
+    tracked = track(found, "t-SNE", len(settings), console=console, transient=True, disable=hidden)
+    return Sweep(tuple(tracked), left_out)
 
 
 def _embeddings(
     given: Features, settings: Sequence[Setting], seed: int, workers: int
 ) -> Iterator[Embedding]:
-    """Yield a picture for each setting. Those of one perplexity must follow each other."""
+    """Yield an embedding for each setting. Settings of one perplexity must be consecutive."""
     seed = check_int("seed", seed, least=0, most=MAX_SEED)
     values = _standardised(given.values)
     neighbours = Neighbours(values, max(setting.perplexity for setting in settings))
@@ -196,10 +194,8 @@ def _checked(values: Any, labels: Any) -> Features:
     if len(array) < _FEWEST_SAMPLES:
         raise NoEmbeddingError(f"t-SNE needs at least {_FEWEST_SAMPLES} samples, got {len(array)}.")
     rows = array.reshape(len(array), -1)
-    if non_finite := np.count_nonzero(~np.isfinite(rows).all(axis=1)):
-        raise NoEmbeddingError(
-            f"{what} is NaN or infinite for {non_finite} of {len(rows)} samples."
-        )
+    if bad := np.count_nonzero(~np.isfinite(rows).all(axis=1)):
+        raise NoEmbeddingError(f"{what} is NaN or infinite for {bad} of {len(rows)} samples.")
     if (rows == rows[0]).all():
         raise NoEmbeddingError(f"{what} is the same for all {len(rows)} samples.")
     labels = given.labels if labels is None else labels
@@ -209,7 +205,7 @@ def _checked(values: Any, labels: Any) -> Features:
 
 
 def _standardised(rows: NDArray[Any]) -> NDArray[np.float64]:
-    """Shift and scale all columns alike, which t-SNE cannot see but rounding can."""
+    """Shift and scale all columns alike, which leaves t-SNE unchanged but limits rounding."""
     values = rows.astype(np.float64)
     values /= np.abs(values).max()
     values -= values.mean(axis=0)
@@ -222,17 +218,12 @@ def _largest_perplexity(given: Features) -> float:
 
 
 def _bound(given: Features) -> str:
-    return (
-        f"{len(given.values)} samples allow at most {int(_largest_perplexity(given) * 10) / 10:g}"
-    )
-
-
-def _positive(name: str, value: object) -> float:
-    return check_positive(name, value)
+    largest = int(_largest_perplexity(given) * 10) / 10
+    return f"{len(given.values)} samples allow at most {largest:g}"
 
 
 def _from_one(name: str, value: object) -> float:
-    if (number := _positive(name, value)) < 1:
+    if (number := check_positive(name, value)) < 1:
         raise ValueError(f"{name} must be at least 1, got {value!r}.")
     return number
 

@@ -1,4 +1,4 @@
-"""A vector for each sample, from inside any model."""
+"""`features`: a layer's activations, as one vector for each sample."""
 
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
@@ -152,11 +152,9 @@ def _run(objective: Objective, model: nn.Module, batch: Any, device: torch.devic
     objective.unweighted(model, batches.to_device(batches.clone(batch), device))
 
 
-def _rows(
-    batch: Any, pool: Pool | None, hook: ActivationHook, seed: int, activation: Any
-) -> Tensor:
-    """Return a copy, on the CPU, with one bounded row for each sample."""
-    tensor = next((t for t in batches.tensors(activation) if t.ndim), None)
+def _rows(batch: Any, pool: Pool | None, hook: ActivationHook, seed: int, value: Any) -> Tensor:
+    """Return a CPU copy of an activation, with one row of bounded width for each sample."""
+    tensor = next((t for t in batches.tensors(value) if t.ndim), None)
     if tensor is None:
         raise NoEmbeddingError(f"The {hook.source} holds no tensor. Name another layer.")
     tensor = tensor.detach().to_dense()

@@ -1,4 +1,4 @@
-"""From affinities to a picture. Workers import this module, so it stays clear of torch."""
+"""t-SNE's gradient descent. Worker processes import this module, so it must not import torch."""
 
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -34,7 +34,7 @@ def descend(affinities: Any, start: Floats, setting: Setting) -> tuple[NDArray[n
     # The products are too thin to gain from threads, and their bits would depend on the count.
     with threadpool_limits(1, "blas"):
         for steps, exaggeration, momentum in phases:
-            # A new one for each phase: gains learned under exaggeration leave a worse picture.
+            # A new optimizer for each phase: gains learned under exaggeration worsen the result.
             embedding = TSNEEmbedding(
                 embedding,
                 SimpleNamespace(P=affinities.copy()),  # which openTSNE exaggerates in place

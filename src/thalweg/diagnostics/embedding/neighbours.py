@@ -1,4 +1,4 @@
-"""All that t-SNE and its score need to know of the features, computed once for any settings."""
+"""Nearest neighbours and the trustworthiness score, computed once for all t-SNE settings."""
 
 from typing import Any
 
@@ -20,21 +20,19 @@ class Neighbours:
     """Each sample's nearest others, by exact Euclidean distance, for perplexities up to one."""
 
     def __init__(self, values: Floats, perplexity: float) -> None:
-        search = NearestNeighbors(n_neighbors=_neighbour_count(perplexity)).fit(values)
+        search = NearestNeighbors(n_neighbors=_k_for(perplexity)).fit(values)
         self._distances, self._indices = search.kneighbors()
 
     def affinities(self, perplexity: float) -> Any:
         """Return the sparse, symmetric P, which sums to 1."""
-        indices, distances = (
-            a[:, : _neighbour_count(perplexity)] for a in (self._indices, self._distances)
-        )
+        indices, distances = (a[:, : _k_for(perplexity)] for a in (self._indices, self._distances))
         # A shift cancels in each row's softmax, and keeps a far sample's row from underflowing.
         shifted = np.sqrt(np.square(distances) - np.square(distances[:, :1]))
         return joint_probabilities_nn(indices.copy(), shifted, [perplexity])
 
 
 class Trustworthiness:
-    """Scores pictures by their trustworthiness, at all samples or, of very many, at a subset."""
+    """Scores embeddings on all samples or, if there are very many, on a subset."""
 
     def __init__(self, values: Floats, seed: int) -> None:
         count = len(values)
@@ -64,12 +62,12 @@ class Trustworthiness:
 
 def initial_embedding(values: Floats, seed: int) -> Floats:
     """Return the two principal components, shrunk to 1e-4, which keeps the global layout."""
-    # The noise parts duplicates, and gives a second axis to features that lie on a line.
+    # The noise separates duplicates, and gives a second axis to features that lie on a line.
     points = np.random.default_rng(seed).normal(0, 1e-6, (len(values), 2))
     components = PCA(min(2, values.shape[1]), random_state=seed).fit_transform(values)
     points[:, : components.shape[1]] += components * (1e-4 / components[:, 0].std())
     return points
 
 
-def _neighbour_count(perplexity: float) -> int:
+def _k_for(perplexity: float) -> int:
     return round(3 * perplexity)

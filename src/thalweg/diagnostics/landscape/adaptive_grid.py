@@ -1,7 +1,7 @@
 """Filling a grid from as few measurements as its tolerance allows.
 
-A spline through the measured points predicts the rest, and points are added where it is in most
-doubt. The result stands only once fresh random points confirm it.
+A spline through the measured points predicts the rest, and points are added where it is most
+uncertain. The result stands only once fresh random points confirm it.
 """
 
 import math
@@ -14,16 +14,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from thalweg.diagnostics.landscape.interpolation import Interpolant, OutputSource, best_interpolant
-from thalweg.diagnostics.landscape.point_results import Floats, MetricArrays, relative_error
+from thalweg.diagnostics.landscape.point_results import Floats, Metrics, relative_error
 from thalweg.diagnostics.landscape.splines import Spline, Uncertainty
 
 Indices = NDArray[np.intp]
 
-_FIRST_NODES = np.array([0, 0.3, 0.7, 1])  # denser at the edges, where splines stray
+_FIRST_NODES = np.array([0, 0.3, 0.7, 1])  # denser at the edges, where splines err most
 _GROWTH = 0.2
-_EXPECTED_MISSES = 0.002  # the share of the grid that may be in doubt when the checks start
+_EXPECTED_MISSES = 0.002  # the share of the grid that may be off when the checks start
 # If 5% of the grid were off, 59 random points would all pass less than one time in 20. Fewer are
-# enough if they pass with room to spare: further points, and the share of the tolerance for all.
+# enough if they pass with a margin. Each round: further points, and the share of the tolerance.
 _CHECKS = ((20, 0.5), (16, 0.75), (23, 1.0))
 _WIDEST_GAP = math.sqrt(0.05 / math.pi)  # the radius of a disc that covers 5% of the grid
 _FEWEST_LEFT = 90
@@ -40,18 +40,18 @@ class AdaptiveGrid:
         errors: Relative for the loss. Absolute for the metrics, which may well be 0.
     """
 
-    surfaces: MetricArrays
+    surfaces: Metrics
     measured: NDArray[np.bool_]
     errors: dict[str, float]
 
 
 def fill_grid(
-    measure: Callable[[Floats], MetricArrays],
+    measure: Callable[[Floats], Metrics],
     x: Floats,
     y: Floats,
     tolerance: float,
     seed: int,
-    known: tuple[Floats, MetricArrays] | None = None,
+    known: tuple[Floats, Metrics] | None = None,
     source: OutputSource | None = None,
 ) -> AdaptiveGrid:
     """Fill the grid so that 95% of the loss is within `tolerance` of what `measure` returns.
@@ -86,10 +86,10 @@ class _PartialGrid:
 
     def __init__(
         self,
-        measure: Callable[[Floats], MetricArrays],
+        measure: Callable[[Floats], Metrics],
         x: Floats,
         y: Floats,
-        known: tuple[Floats, MetricArrays] | None,
+        known: tuple[Floats, Metrics] | None,
         source: OutputSource | None,
     ) -> None:
         self._measure, self._source, self.shape = measure, source, (len(y), len(x))
@@ -97,7 +97,7 @@ class _PartialGrid:
         middle, extent = self._points.mean(0), np.ptp(self._points, axis=0)
         self.places = torch.from_numpy((self._points - middle) / extent)
         self.measured = np.zeros(len(self._points), bool)
-        self.values: MetricArrays = {}
+        self.values: Metrics = {}
         points, arrays = known or (np.zeros((0, 2)), {"loss": np.zeros(0)})
         places = (points - middle) / extent
         kept: list[int] = []
@@ -160,7 +160,7 @@ class _PartialGrid:
         )
 
     def filled(self, fit: Interpolant | None, errors: dict[str, float]) -> AdaptiveGrid:
-        """Fill in the rest from the checked fit, bent through the points that checked it."""
+        """Predict the unmeasured points, with a correction by the residuals at the measured."""
         if fit is not None:
             known, unmeasured = self.measured, self.unmeasured()
             guesses = fit.predict(self.places)
@@ -204,5 +204,5 @@ def _check(
             return None
         if errors["loss"] <= share * tolerance:
             break
-    # Room to spare says nothing of a sharp-edged region that all of them missed.
+    # A margin says nothing of a sharp-edged region that all the fresh points missed.
     return errors if passes(grid.in_gaps()) else None

@@ -1,4 +1,4 @@
-"""`landscape` and `landscapes`: choose a plane, then survey the loss on it."""
+"""`landscape` and `landscapes`: choose a plane, then evaluate the loss on it."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -17,14 +17,14 @@ from thalweg.diagnostics.landscape.options import Options, Size, Span
 from thalweg.diagnostics.landscape.planes import Along
 from thalweg.diagnostics.landscape.point_results import Floats
 from thalweg.diagnostics.landscape.result import Landscape
-from thalweg.diagnostics.landscape.session import LandscapeSession, ModelOrArrays
+from thalweg.diagnostics.landscape.session import AnyModel, LandscapeSession
 from thalweg.parallel.devices import Devices
 
 _MARGIN = 0.2
 
 
 def landscape(
-    model: ModelOrArrays,
+    model: AnyModel,
     loss: Loss,
     data: Data | None = None,
     *,
@@ -97,7 +97,7 @@ def landscape(
 
 @overload
 def landscapes(
-    model: ModelOrArrays,
+    model: AnyModel,
     loss: Loss,
     data: Data | None = None,
     *,
@@ -108,7 +108,7 @@ def landscapes(
 
 @overload
 def landscapes(
-    model: ModelOrArrays,
+    model: AnyModel,
     loss: Loss,
     data: Data | None = None,
     *,
@@ -118,7 +118,7 @@ def landscapes(
 
 
 def landscapes(
-    model: ModelOrArrays,
+    model: AnyModel,
     loss: Loss,
     data: Data | None = None,
     *,

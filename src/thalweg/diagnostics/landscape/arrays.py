@@ -11,7 +11,7 @@ from thalweg.core.batches import map_leaves
 
 
 class Holder(nn.Module):
-    """Keeps the arrays as parameters, so that whatever works on a module works on them."""
+    """Wraps the arrays as a module's parameters. Its name enters cache keys, so it must stay."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)  # an array may be called "training"

@@ -1,4 +1,4 @@
-"""Where a plane or a line lies: from the user's choice to a centre, directions and a path."""
+"""Turning the user's choice of plane or line into a centre, directions and a path."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -42,10 +42,10 @@ _COPIES_HINT = "A list of `model.state_dict()` must hold copies, as in `copy.dee
 
 @dataclass(frozen=True)
 class Basis:
-    """Directions, with the waypoints' coordinates along them.
+    """The directions of a plane or a line, and the snapshots' coordinates along them.
 
     Attributes:
-        result_fields: Further fields of the result.
+        result_fields: Further fields of the `Landscape`, such as the explained variance.
     """
 
     directions: list[Direction]
@@ -55,12 +55,12 @@ class Basis:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A choice that has been checked against the model, before any costly work.
+    """A choice of plane or line that has been checked against the model, before any costly work.
 
     Attributes:
-        find: Computes the frame from the model, the loss and the batches.
+        find: Computes the basis from the model, the loss and the batches.
         centre: None for the model's own weights.
-        inputs: What the frame depends on, beside those and the waypoints.
+        inputs: What the basis depends on, beside the model, loss, batches and snapshots.
     """
 
     kind: str

@@ -15,7 +15,7 @@ FORMAT = 1
 
 
 class PointCache:
-    """A line of JSON for each reading. One that a kill has cut short is measured again."""
+    """Stores a line of JSON for each point. A point whose line a kill cut is measured again."""
 
     def __init__(self, path: Path | None) -> None:
         self.results: dict[str, PointResult] = {}

@@ -1,4 +1,4 @@
-"""The loss of a borrowed model at any weights, on one fixed set of samples, the plain way."""
+"""The loss at any weights on a fixed set of samples, by calling the user's own code."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -36,12 +36,12 @@ class EagerLoss:
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
-        """Give back the model's weights, its modes and the random streams when the block ends."""
+        """Restore the model's weights, its modes and the random streams when the block ends."""
         with (
             self._rng.preserved(),
             modes.evaluating(self._everything),
             models.keeping_weights(self.model),
-            torch.autocast(self.device.type, enabled=False),  # only `autocast` has a say
+            torch.autocast(self.device.type, enabled=False),  # `precision` alone decides
         ):
             yield
 

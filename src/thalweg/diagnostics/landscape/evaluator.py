@@ -1,4 +1,4 @@
-"""One process's readings of the loss: the fast way where that is proved, else the plain way."""
+"""Evaluating the loss at points of a plane: in one process, and shared among the ranks."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
@@ -16,7 +16,7 @@ from thalweg.diagnostics.landscape.eager_loss import EagerLoss, batch_norms
 from thalweg.diagnostics.landscape.options import Options
 from thalweg.diagnostics.landscape.point_results import (
     Floats,
-    MetricArrays,
+    Metrics,
     PointResult,
     columns,
     relative_error,
@@ -34,14 +34,16 @@ _MOST_OUTPUTS = 1000  # points whose outputs are kept
 
 
 class PointRequest(NamedTuple):
-    """A point by its coordinates, or a waypoint by its number."""
+    """A point by its coordinates, or a snapshot by its index."""
 
     precision: str
     place: tuple[float, ...] | int
 
 
 class PointEvaluator:
-    """Answers requests, all waypoints before any point. The surface must be borrowed.
+    """Evaluates in one process: with the traced loss where that is verified, and else eagerly.
+
+    Use it within `eager.preserved()`, and request all snapshots before any point of the plane.
 
     Args:
         reach: About the largest coordinate along each direction.
@@ -73,7 +75,7 @@ class PointEvaluator:
         return tuple(self._traced.applied) if self._traced else ()
 
     def notices(self) -> Iterator[str]:
-        """Say what could not be done as it was asked."""
+        """Yield a message for each option that could not be honoured."""
         wanted = self._options.points_at_once or 1
         if self._trace_failure:
             yield f"The loss is computed without shortcuts, since {self._trace_failure}."
@@ -81,7 +83,7 @@ class PointEvaluator:
             yield f"points_at_once={wanted} is not used, since torch.vmap cannot run this loss."
 
     def chunk_size(self, request: PointRequest) -> int:
-        """Count the requests like this one that are best read together."""
+        """Count the requests like this one that are best evaluated together."""
         if not isinstance(request.place, tuple):
             return 1
         self._enter_plane()
@@ -95,14 +97,12 @@ class PointEvaluator:
             if on_plane:
                 results += self._at_points(np.array(places), precision)
             else:
-                results += [
-                    self._at_snapshot(number, precision) for number in np.array(places).tolist()
-                ]
+                results += [self._at_snapshot(i, precision) for i in np.array(places).tolist()]
         return results
 
     @property
     def cheap_points(self) -> int:
-        """How many rows `finish` takes in little time."""
+        """How many rows of outputs `finish` can process cheaply."""
         self._enter_plane()
         return self._traced.head.cheap_points if self._traced and self._traced.head else 0
 
@@ -120,7 +120,7 @@ class PointEvaluator:
         self._load_snapshot(self._plan.snapshots[number])
         if (traced := self._traced) and self._try_traced(traced.verify_off_plane):
             with self._eager.autocast(precision):
-                packed = self._try_traced(traced.at_current_weights)
+                packed = self._try_traced(traced.current)
             if packed is not None and packed.isfinite().all():
                 return PointResult(weighted_means(traced.names, packed.tolist()))
         return self._evaluate_eagerly(precision, recompute=False)
@@ -142,17 +142,15 @@ class PointEvaluator:
                 yield self._evaluate_eagerly(precision, recompute=self._recompute)
 
     def _enter_plane(self) -> None:
-        """Turn from the waypoints to the sheet, once."""
+        """Switch from evaluating snapshots to evaluating points of the plane, once."""
         if self._on_plane:
             return
         self._on_plane = True
         self._load_snapshot(self._plan.centre)
         if traced := self._traced:
             plane, reach = self._plane, self._reach
-            at_once, predicts = self._options.points_at_once, self._options.tolerance > 0
-            self._try_traced(
-                lambda: traced.specialize(plane, reach, at_once, with_outputs=predicts)
-            )
+            at_once, outputs = self._options.points_at_once, self._options.tolerance > 0
+            self._try_traced(lambda: traced.specialize(plane, reach, at_once, with_outputs=outputs))
 
     def _evaluate_eagerly(self, precision: str, *, recompute: bool) -> PointResult:
         with self._eager.autocast(precision):
@@ -177,10 +175,12 @@ def _request_kind(request: PointRequest) -> tuple[str, bool]:
 
 
 class DistributedEvaluator:
-    """The first rank's view of all the gauges.
+    """Splits points among the ranks' evaluators, and caches the results. It runs on rank 0.
+
+    Only rank 0 decides what to measure, while the others `serve` it, so they cannot disagree.
 
     Args:
-        show: Takes the number of readings so far.
+        show: Takes the number of points done so far.
     """
 
     def __init__(
@@ -195,7 +195,7 @@ class DistributedEvaluator:
         self._precision, self._show = precision, show
         self._asked: set[str] = set()
 
-    def at(self, points: Floats, precision: str | None = None) -> MetricArrays:
+    def at(self, points: Floats, precision: str | None = None) -> Metrics:
         """Measure at points of shape (n, directions)."""
         results = self._evaluate(_requests(points, precision or self._precision))
         return columns([result.values for result in results])
@@ -206,7 +206,7 @@ class DistributedEvaluator:
 
     @property
     def is_flat(self) -> bool:
-        """Whether every reading so far has the same finite loss."""
+        """Whether every point so far has the same finite loss."""
         losses = [result.values["loss"] for result in self._cache.results.values()]
         return len(set(losses)) == 1 and bool(np.isfinite(losses[0]))
 
@@ -216,13 +216,13 @@ class DistributedEvaluator:
         present = [row for row in rows if row is not None]
         return torch.from_numpy(np.stack(present)) if len(present) == len(rows) else None
 
-    def finish(self, outputs: Tensor, *, metrics: bool) -> MetricArrays | None:
+    def finish(self, outputs: Tensor, *, metrics: bool) -> Metrics | None:
         """Return the loss and the metrics that rows of such outputs would give."""
         rows = self.local.finish(outputs, metrics=metrics)
         return None if rows is None else columns(rows)
 
-    def at_snapshots(self, snapshots: Iterable[int]) -> MetricArrays:
-        """Measure at waypoints, with their own buffers. They come before any point."""
+    def at_snapshots(self, snapshots: Iterable[int]) -> Metrics:
+        """Measure at snapshots, with their own buffers. They come before any point."""
         results = self._evaluate([PointRequest(self._precision, number) for number in snapshots])
         return columns([result.values for result in results])
 
@@ -240,17 +240,13 @@ class DistributedEvaluator:
 
     def _evaluate(self, requests: Sequence[PointRequest]) -> list[PointResult]:
         keys, known = [f"{r.precision} {r.place}" for r in requests], self._cache.results
-        wanted = [
-            pair for pair in dict(zip(keys, requests, strict=True)).items() if pair[0] not in known
-        ]
+        wanted = [*{k: r for k, r in zip(keys, requests, strict=True) if k not in known}.items()]
         self._asked |= known.keys() & keys
-        # The ranks meet, and wait for their devices, once for each round.
+        # The ranks synchronise, and wait for their devices, once for each round.
         size = self._ranks.size * (self.local.chunk_size(wanted[0][1]) if wanted else 1)
         for start in range(0, len(wanted), size):
             batch = dict(wanted[start : start + size])
-            results = _evaluate_on_all_ranks(
-                self.local, self._ranks, self._ranks.broadcast([*batch.values()])
-            )
+            results = _all_ranks(self.local, self._ranks, self._ranks.broadcast([*batch.values()]))
             if len(known) >= _MOST_OUTPUTS:
                 results = [PointResult(result.values) for result in results]
             self._cache.add(dict(zip(batch, results, strict=True)))
@@ -260,12 +256,12 @@ class DistributedEvaluator:
 
 
 def serve(evaluator: PointEvaluator, ranks: DistContext) -> None:
-    """Take this rank's share of what the first asks for, until it is done."""
+    """Evaluate this rank's share of the requests from rank 0, until `stop_workers`."""
     while (requests := ranks.broadcast(None)) is not None:
-        _evaluate_on_all_ranks(evaluator, ranks, requests)
+        _all_ranks(evaluator, ranks, requests)
 
 
-def _evaluate_on_all_ranks(
+def _all_ranks(
     evaluator: PointEvaluator, ranks: DistContext, requests: Sequence[PointRequest]
 ) -> list[PointResult]:
     by_rank = ranks.gather(evaluator.evaluate(requests[ranks.rank :: ranks.size]))
@@ -273,6 +269,4 @@ def _evaluate_on_all_ranks(
 
 
 def _requests(points: Floats, precision: str) -> list[PointRequest]:
-    return [
-        PointRequest(precision, tuple(point)) for point in (points + 0.0).tolist()
-    ]  # -0.0 is 0.0
+    return [PointRequest(precision, tuple(p)) for p in (points + 0.0).tolist()]  # -0.0 becomes 0.0

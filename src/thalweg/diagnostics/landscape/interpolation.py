@@ -1,4 +1,4 @@
-"""Ways to predict the loss between measured points, and the choice of the best."""
+"""Interpolants that predict the loss between measured points, and the choice of the best."""
 
 import math
 from collections.abc import Callable
@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thalweg.diagnostics.landscape.point_results import Floats, MetricArrays, relative_error
+from thalweg.diagnostics.landscape.point_results import Floats, Metrics, relative_error
 from thalweg.diagnostics.landscape.splines import Spline, Uncertainty
 
-_AT_ONCE = 64  # places whose outputs are held
+_AT_ONCE = 64  # points whose predicted outputs are in memory together
 _FINEST_LATTICE = 41
 
 
@@ -22,18 +22,18 @@ class OutputSource(Protocol):
 
     @property
     def cheap_points(self) -> int:
-        """How many rows `finish` takes in little time."""
+        """How many rows of outputs `finish` can process cheaply."""
 
     def outputs_at(self, points: Floats) -> Tensor | None: ...
 
-    def finish(self, outputs: Tensor, *, metrics: bool) -> MetricArrays | None: ...
+    def finish(self, outputs: Tensor, *, metrics: bool) -> Metrics | None: ...
 
 
 class Interpolant(Protocol):
-    """A prediction from some nodes.
+    """Predicts the loss and the metrics from their values at some nodes.
 
     Attributes:
-        loo_error: The relative error of the loss at each node, when it is predicted from the others.
+        loo_error: The relative leave-one-out error of the loss at each node.
     """
 
     loo_error: Tensor
@@ -41,13 +41,13 @@ class Interpolant(Protocol):
     def uncertainty(self, places: Tensor, tolerance: float) -> tuple[Uncertainty, Tensor]:
         """Return the errors to expect, and those that are allowed, on one scale."""
 
-    def predict(self, places: Tensor) -> MetricArrays: ...
+    def predict(self, places: Tensor) -> Metrics: ...
 
 
 def best_interpolant(
-    nodes: Tensor, points: Floats, known: MetricArrays, source: OutputSource | None, wanted: int
+    nodes: Tensor, points: Floats, known: Metrics, source: OutputSource | None, wanted: int
 ) -> Interpolant:
-    """Return the fit that best predicts the nodes from one another.
+    """Return the interpolant with the lowest leave-one-out error.
 
     Args:
         points: The nodes in the plane's own coordinates.
@@ -86,7 +86,7 @@ _LINEAR = _Scale(torch.positive, torch.positive, torch.abs)
 
 
 class _LossInterpolant:
-    def __init__(self, spline: Spline, scale: _Scale, rough: Spline, known: MetricArrays) -> None:
+    def __init__(self, spline: Spline, scale: _Scale, rough: Spline, known: Metrics) -> None:
         self._spline, self._scale, self._rough, self._known = spline, scale, rough, known
         self._sign = -1 if known["loss"][0] < 0 else 1
         loss = self._sign * torch.from_numpy(known["loss"])
@@ -98,7 +98,7 @@ class _LossInterpolant:
         allowed = tolerance * self._scale.slope(self._loss(places))
         return self._spline.uncertainty(self._errors, places), allowed
 
-    def predict(self, places: Tensor) -> MetricArrays:
+    def predict(self, places: Tensor) -> Metrics:
         predicted = {"loss": (self._sign * self._loss(places)).numpy()}
         if names := [name for name in self._known if name != "loss"]:
             # Metrics such as accuracy move in steps, and have bounds that a spline would cross.
@@ -128,18 +128,17 @@ class _OutputInterpolant:
         self.loo_error, self._wanted, self._plain = loo_error, wanted, plain
 
     def uncertainty(self, places: Tensor, tolerance: float) -> tuple[Uncertainty, Tensor]:
-        return self._spline.uncertainty(self.loo_error, places), places.new_full(
-            [len(places)], tolerance
-        )
+        allowed = places.new_full([len(places)], tolerance)
+        return self._spline.uncertainty(self.loo_error, places), allowed
 
-    def predict(self, places: Tensor) -> MetricArrays:
+    def predict(self, places: Tensor) -> Metrics:
         if self._wanted <= self._source.cheap_points:
             return self._finished(places, metrics=True)
         return self._plain.predict(places) | self._surrogate.predict(places)
 
     @cached_property
     def _surrogate(self) -> Interpolant:
-        """A spline through this fit's own predictions, for when there are too many to make."""
+        """A spline through a lattice of predictions, for when predicting every point is costly."""
         side = min(math.isqrt(self._source.cheap_points), _FINEST_LATTICE)
         steps = torch.linspace(-0.5, 0.5, side, dtype=torch.float64)
         lattice, nodes = torch.cartesian_prod(steps, steps), self._spline.nodes
@@ -149,7 +148,7 @@ class _OutputInterpolant:
         spline = Spline(places, 5)
         return _LossInterpolant(spline, scale, spline, known)
 
-    def _finished(self, places: Tensor, *, metrics: bool) -> MetricArrays:
+    def _finished(self, places: Tensor, *, metrics: bool) -> Metrics:
         guesses = (self._spline.predict(self._outputs, block) for block in places.split(_AT_ONCE))
         blocks = [self._source.finish(guess, metrics=metrics) or {} for guess in guesses]
         if not all(blocks):

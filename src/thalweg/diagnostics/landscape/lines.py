@@ -18,9 +18,9 @@ from thalweg.diagnostics.landscape.directions import random_directions
 from thalweg.diagnostics.landscape.evaluator import DistributedEvaluator
 from thalweg.diagnostics.landscape.options import Options, Range
 from thalweg.diagnostics.landscape.planes import Model
-from thalweg.diagnostics.landscape.point_results import Floats, MetricArrays
+from thalweg.diagnostics.landscape.point_results import Floats, Metrics
 from thalweg.diagnostics.landscape.result import pick
-from thalweg.diagnostics.landscape.session import LandscapeSession, ModelOrArrays
+from thalweg.diagnostics.landscape.session import AnyModel, LandscapeSession
 from thalweg.diagnostics.result_file import SavedResult
 from thalweg.parallel.devices import Devices
 
@@ -71,7 +71,8 @@ class Line(SavedResult):
         self, *, ax: "Axes | None" = None, metric: str = "loss", log: bool | None = None
     ) -> "Figure":
         """Draw the loss or a metric, with the barrier or the spread, on `ax` or in a new figure."""
-        return plotting.draw_line(self, pick(metric, self.losses, self.metrics), ax, metric, log)
+        values = pick(metric, self.losses, self.metrics)
+        return plotting.plot_line(self.x, values, ax, metric, log, self.barrier)
 
     def export(self, path: str | os.PathLike[str]) -> Path:
         """Write the numbers for NumPy (.npz), as a table (.csv) or for ParaView (.vtk)."""
@@ -86,7 +87,7 @@ class Line(SavedResult):
 
 
 def line(
-    model: ModelOrArrays,
+    model: AnyModel,
     loss: Loss,
     data: Data | None = None,
     *,
@@ -148,10 +149,10 @@ def _measure(session: LandscapeSession, plan: Plan, ranges: Floats) -> Line:
     x = np.linspace(ranges[0, 0], ranges[0, 1], options.sides[0])
     points = np.vstack([x[:, None], ENDS]) if plan.snapshots else x[:, None]
 
-    def evaluate(evaluator: DistributedEvaluator) -> tuple[MetricArrays, float | None]:
+    def evaluate(evaluator: DistributedEvaluator) -> tuple[Metrics, float | None]:
         return evaluator.at(points), evaluator.precision_error(points)
 
-    def along(basis: Basis, title: str) -> tuple[MetricArrays, float | None]:
+    def along(basis: Basis, title: str) -> tuple[Metrics, float | None]:
         return session.measure(plan, basis, ranges, evaluate, title=title, most=len(points))
 
     normalization = barrier = None
@@ -161,10 +162,8 @@ def _measure(session: LandscapeSession, plan: Plan, ranges: Floats) -> Line:
     else:
         normalization, count = plan.inputs
         # Drawn one at a time, so that memory does not grow with their number.
-        drawn = enumerate(
-            islice(random_directions(session.model, normalization, options.seed), count)
-        )
-        found = [along(Basis([one]), f"Line {i + 1} of {count}") for i, one in drawn]
+        drawn = islice(random_directions(session.model, normalization, options.seed), count)
+        found = [along(Basis([one]), f"Line {i + 1} of {count}") for i, one in enumerate(drawn)]
     names = dict.fromkeys(name for arrays, _ in found for name in arrays)
     absent = np.full(len(x), np.nan)
     values = {n: np.stack([arrays.get(n, absent)[: len(x)] for arrays, _ in found]) for n in names}

@@ -1,4 +1,4 @@
-"""The arguments that planes and lines share, checked."""
+"""The keyword arguments that `landscape` and `line` share, and their checks."""
 
 import math
 import numbers

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
-MetricArrays = dict[str, Floats]  # of the loss and of each metric, one for each point
+Metrics = dict[str, Floats]  # of the loss and of each metric, one for each point
 
 
 class PointResult(NamedTuple):
@@ -33,7 +33,7 @@ def weighted_means(names: Sequence[Sequence[str]], numbers: Iterable[float]) -> 
     return {"loss": np.nan} | {name: sums[name] / weights[name] for name in sums}
 
 
-def columns(rows: Sequence[dict[str, float]]) -> MetricArrays:
+def columns(rows: Sequence[dict[str, float]]) -> Metrics:
     """Gather each name's values. A metric is NaN at the points that lack it."""
     names = dict.fromkeys(["loss", *(name for row in rows for name in row)])
     return {name: np.array([row.get(name, np.nan) for row in rows]) for name in names}

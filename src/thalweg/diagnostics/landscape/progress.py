@@ -1,4 +1,4 @@
-"""A bar on a terminal, and now and then a line anywhere else."""
+"""Progress of a landscape: a bar on a terminal, and an occasional log line elsewhere."""
 
 import sys
 import time

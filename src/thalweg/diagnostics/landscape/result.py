@@ -116,7 +116,12 @@ class Landscape(SavedResult):
             measured: Mark the points that were measured.
         """
         values = pick(metric, self.loss, self.metrics)
-        return plotting.draw(self, values, ax, metric, log, surface=surface, measured=measured)
+        paths = {} if self.path is None else {n: self.path[i] for n, i in self.paths().items()}
+        dotted = self.measured if measured else None
+        grid = plotting.Grid(self.x, self.y, values, dotted, paths, self.kind != "models")
+        x, y = (title.replace(" (", "\n(") if surface else title for title in axis_titles(self))
+        labels = {"xlabel": x, "ylabel": y} | ({"title": self.title} if self.title else {})
+        return plotting.plot_plane(grid, ax, metric, log, surface=surface, **labels)
 
     def export(self, path: str | os.PathLike[str]) -> Path:
         """Write the numbers for NumPy (.npz), as a table (.csv) or for ParaView (.vtk)."""
@@ -133,3 +138,15 @@ class Landscape(SavedResult):
             f"<Landscape {self.kind}, {len(self.x)}×{len(self.y)}, {self.measured.sum()} points "
             f"measured, loss {self.centre_loss:.4g} at the centre>"
         )
+
+
+def axis_titles(landscape: Landscape) -> list[str]:
+    """Name the x and the y axis."""
+    if landscape.eigenvalues is not None:
+        values = enumerate(landscape.eigenvalues, 1)
+        return [f"Hessian eigenvector {number} (λ = {value:.3g})" for number, value in values]
+    if landscape.explained_variance is None:
+        word = "random direction" if landscape.kind == "random" else "direction"
+        return [f"{word} {number}" for number in (1, 2)]
+    shares = enumerate(landscape.explained_variance, 1)
+    return [f"principal axis {number} ({share:.0%} of the variance)" for number, share in shares]

@@ -1,10 +1,10 @@
-"""What planes and lines share: the samples, the ranks, the borrowed model and the store."""
+"""The set-up that `landscape` and `line` share: the samples, the ranks and the store."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol, Self, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from torch import nn
@@ -23,22 +23,15 @@ from thalweg.diagnostics.landscape.evaluator import DistributedEvaluator, PointE
 from thalweg.diagnostics.landscape.options import Options
 from thalweg.diagnostics.landscape.point_results import Floats
 from thalweg.diagnostics.landscape.progress import point_progress
+from thalweg.diagnostics.result_file import SavedResult
 from thalweg.parallel.context import ALONE, DistContext
 from thalweg.parallel.devices import visiting
 from thalweg.parallel.launch import launch
 from thalweg.runs.identity import cache_key
 
-
-class _Storable(Protocol):
-    def save(self, path: Path) -> Path: ...
-
-    @classmethod
-    def load(cls, path: Path) -> Self: ...
-
-
 T = TypeVar("T")
-Result = TypeVar("Result", bound=_Storable)
-ModelOrArrays = nn.Module | Mapping[Any, Any]
+Result = TypeVar("Result", bound=SavedResult)
+AnyModel = nn.Module | Mapping[Any, Any]
 
 _FLAT = (
     "The loss is the same at every point. Does it use the model that it is passed? A copy of that, "
@@ -49,9 +42,7 @@ _FLAT = (
 class LandscapeSession:
     """A model, a loss and the samples to measure it on."""
 
-    def __init__(
-        self, model: ModelOrArrays, loss: Loss, data: Data | None, options: Options
-    ) -> None:
+    def __init__(self, model: AnyModel, loss: Loss, data: Data | None, options: Options) -> None:
         self._counted = data is not None
         if isinstance(model, Mapping):
             if options.precision != "fp32" or options.batch_norm or options.points_at_once:
@@ -73,7 +64,7 @@ class LandscapeSession:
 
     @property
     def samples(self) -> int:
-        """How many the loss is a mean over. 0 if it takes no data."""
+        """How many samples the loss is a mean over. 0 if it takes no data."""
         return sum(sample_count(batch) or 1 for batch in self.batches) * self._counted
 
     def run(self, work: Callable[["LandscapeSession"], T]) -> T:
@@ -108,7 +99,7 @@ class LandscapeSession:
         return found
 
     def basis(self, plan: Plan) -> Basis:
-        """Find the plan's frame, with the same bits on every rank."""
+        """Compute the plan's basis, bitwise identical on every rank."""
         inputs = self.model, self.objective.loss, self.batches
         if plan.kind == "hessian":  # which the ranks may share
             return self._ranks.broadcast(plan.find(*inputs))
@@ -124,7 +115,7 @@ class LandscapeSession:
         title: str,
         most: int,
     ) -> T:
-        """Return what `work` makes of a meter on the frame, on every rank."""
+        """Call `work` on rank 0 with an evaluator for the basis. Every rank gets its result."""
         options, ranks, directions = self.options, self._ranks, basis.directions
         if plan.batch_norm == "blend":
             assert basis.path is not None
@@ -141,9 +132,8 @@ class LandscapeSession:
                 self._log_once(evaluator.notices() if options.progress else ())
                 distributed = DistributedEvaluator(evaluator, ranks, cache, options.precision, show)
                 result = work(distributed)
-                self._log_once(
-                    evaluator.notices() if options.progress or options.points_at_once else ()
-                )
+                if options.progress or options.points_at_once:
+                    self._log_once(evaluator.notices())
                 self._log_once([_FLAT] * distributed.is_flat)
             distributed.stop_workers()
             return ranks.broadcast(result)

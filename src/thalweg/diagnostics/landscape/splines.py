@@ -1,8 +1,8 @@
-"""Polyharmonic splines through scattered points, which can also say where they are in doubt.
+"""Polyharmonic splines through scattered points, with an estimate of their own error.
 
 Such a spline is the kriging predictor of a random field (Matheron, 1973). That gives it a
 variance, which depends on the points' places alone. Its scale is taken from the errors that the
-spline makes nearby when it leaves a point out (Rippa, 1999), so a kink raises doubt only near it.
+spline makes nearby when it leaves a point out (Rippa, 1999), so a kink raises it only nearby.
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""Weights along a path, from runs, files or state dicts, matched to a model."""
+"""The snapshots of a training trajectory, from runs, files or state dicts, matched to a model."""
 
 import os
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ class Snapshot:
     """A snapshot or a model, whose tensors are read when they are used.
 
     Attributes:
-        name: Of the run that it belongs to.
+        name: The name of the run that it belongs to.
         origin: Changes whenever the weights do, and is cheap to digest.
     """
 

@@ -19,7 +19,7 @@ class WeightPlane:
 
     Args:
         own: The model's tensors, which hold the centre now, and into which points are written.
-        directions: Of a buffer of variances, the direction of its logarithm.
+        directions: For a buffer of variances, they move its logarithm.
     """
 
     def __init__(self, own: Mapping[str, Tensor], directions: Sequence[Direction]) -> None:

@@ -138,13 +138,13 @@ def _events(runs: Sequence[RunData]) -> list[Events]:
     """Mark the skipped steps, the rollbacks and the restarts, of all the runs together."""
     found = []
     for kind, find in ((_SKIP, _skips), (_ROLLBACK, _rollbacks), (_RESTART, _restarts)):
-        marks = [
+        labelled = [
             (step, f"{run.label}: {note}" if len(runs) > 1 else note)
             for run in runs
             for step, note in find(run)
         ]
-        if marks:
-            steps, notes = zip(*marks, strict=True)
+        if labelled:
+            steps, notes = zip(*labelled, strict=True)
             found.append(replace(kind, x=np.array(steps), notes=notes))
     return found
 
@@ -158,12 +158,12 @@ def _skips(run: RunData) -> list[tuple[int, str]]:
         rank = f", on rank {ranks[row]:.0f}" if np.isfinite(ranks[row]) else ""
         return f"non-finite in {wording.place(phase, history['culprit'][row])}{rank}"
 
-    return _event_notes(run, history["skipped"] & np.isnan(run.column("rolled_back_to")), why)
+    return _labelled(run, history["skipped"] & np.isnan(run.column("rolled_back_to")), why)
 
 
 def _rollbacks(run: RunData) -> list[tuple[int, str]]:
     targets = run.column("rolled_back_to")
-    return _event_notes(
+    return _labelled(
         run, np.isfinite(targets), lambda row: f"rolled back to step {targets[row]:.0f}"
     )
 
@@ -173,7 +173,7 @@ def _restarts(run: RunData) -> list[tuple[int, str]]:
     return [(s["step"], f"step {s['step']}: restarted on {wording.machine(s)}") for s in starts]
 
 
-def _event_notes(run: RunData, chosen: Array, note: Callable[[int], str]) -> list[tuple[int, str]]:
+def _labelled(run: RunData, chosen: Array, note: Callable[[int], str]) -> list[tuple[int, str]]:
     steps, (rows,) = run.history["step"], chosen.nonzero()
     rows = rows[spread_out(steps[rows], _MOST_EVENTS)]
     return [(int(steps[row]), f"step {steps[row]}: {note(row)}") for row in rows.tolist()]

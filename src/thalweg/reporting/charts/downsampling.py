@@ -1,11 +1,11 @@
-"""Fewer points for a long curve, without hiding a spike."""
+"""Downsampling a long curve without hiding a spike."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 
 def extremes(values: NDArray[np.float64], most: int) -> NDArray[np.intp]:
-    """Return the indices of both ends, and of the lowest and highest value of each stretch.
+    """Return the indices of both ends, and of the lowest and highest value of each window.
 
     Example:
         >>> extremes(np.array([1.0, 0, 9, 1, 1, 1, 2, 1, 0, 1]), most=6).tolist()
@@ -21,7 +21,7 @@ def extremes(values: NDArray[np.float64], most: int) -> NDArray[np.intp]:
 
 
 def spread_out(steps: NDArray[np.int64], most: int) -> NDArray[np.intp]:
-    """Return the index of the first event in each stretch of steps, so that a lone one stays.
+    """Return the index of the first event in each window of steps, so that a lone one stays.
 
     Example:
         >>> spread_out(np.array([1, 2, 3, 4, 5, 60, 99]), most=4).tolist()
@@ -33,6 +33,6 @@ def spread_out(steps: NDArray[np.int64], most: int) -> NDArray[np.intp]:
 
 
 def window_means(values: NDArray[np.float64], width: int) -> NDArray[np.float64]:
-    """Return the mean of each of the consecutive stretches; the last may be shorter."""
+    """Return the mean of each of the consecutive windows; the last may be shorter."""
     starts = np.arange(0, len(values), width)
     return np.add.reduceat(values, starts) / np.diff(starts, append=len(values))

@@ -1,4 +1,4 @@
-"""Charts of the loss around the weights: on a plane, along a line, and by its curvature."""
+"""Charts of loss landscapes, of lines, and of the Hessian's spectrum."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,8 +7,8 @@ import numpy as np
 
 from thalweg.diagnostics.curvature.results import Spectrum
 from thalweg.diagnostics.landscape.lines import Line
-from thalweg.diagnostics.landscape.plotting import PATH_COLOUR, axis_titles, is_logarithmic
-from thalweg.diagnostics.landscape.result import Landscape
+from thalweg.diagnostics.landscape.plotting import PATH_COLOUR, is_logarithmic
+from thalweg.diagnostics.landscape.result import Landscape, axis_titles
 from thalweg.reporting.charts.chart import (
     BLUE,
     GREY,
@@ -36,12 +36,12 @@ def plane_charts(plane: Landscape, metric: str, *, log: bool) -> list[Chart]:
     )
     rows, columns = plane.measured.nonzero()
     measured = Series("measured points", plane.x[columns], plane.y[rows], "#ffffff", "specks")
-    marks = [*_paths(plane)]
+    overlays = [*_paths(plane)]
     if plane.kind != "models":  # whose first model is the centre
-        marks.append(_centre(plane))
-    flat = [replace(mark, z=None) for mark in marks]
+        overlays.append(_centre(plane))
+    flat = [replace(one, z=None) for one in overlays]
     on_map = flat if plane.measured.all() else [measured, *flat]
-    on_surface = marks if metric == "loss" else []  # a metric is not measured along the path
+    on_surface = overlays if metric == "loss" else []  # a metric is not measured along the path
     short_x, short_y = (Axis(axis.title.partition(" (")[0]) for axis in (x, y))
     surface = replace(field, style="surface")
     return [

@@ -63,7 +63,7 @@ def tensor_charts(tensor: TensorHistory) -> dict[str, Chart]:
 
 
 def _histograms(title: str, unit: str, steps: Array, values: Distributions) -> Chart:
-    """Stand each moment's histogram on end, as a column whose shade is the count."""
+    """Draw each recorded step's histogram as a column whose shade is the count."""
     edges, shares = values.on_common_bins()
     shares = np.nan_to_num(shares)
     fullest = np.maximum(shares.max(axis=1, keepdims=True), 1e-9)

@@ -1,4 +1,4 @@
-"""The axes that a figure is drawn on, and the user's text there."""
+"""Checking or creating the Matplotlib axes that a figure is drawn on."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def axes_or_new(ax: object, width: float, height: float) -> Axes:
 
 
 def note(ax: Axes, text: str) -> None:
-    """Say why there is nothing to see."""
+    """Write a note in the middle of empty axes."""
     ax.text(0.5, 0.5, text, ha="center", va="center", transform=ax.transAxes)
 
 

@@ -139,7 +139,7 @@ def _draw_contact_sheet(sweep: Sweep, figure: Figure) -> Figure:
 
 
 def _scatter(ax: Axes, picture: Embedding, area: float, rasterized: bool = False) -> LegendHandles:
-    """Draw the points, which share `area`, and return the classes' marks if there are classes."""
+    """Draw the points, which share `area`, and return a legend handle for each class."""
     size = float(np.clip(area / len(picture.points), area / 4000, area / 300))
     ax.set(xticks=[], yticks=[])
     ax.set_aspect("equal", adjustable="datalim")
@@ -157,10 +157,10 @@ def _scatter(ax: Axes, picture: Embedding, area: float, rasterized: bool = False
 
 
 def _legend(owner: Axes | Figure, handles: LegendHandles, **place: Any) -> None:
-    scale = 6 / math.sqrt(next(iter(handles.values())).get_sizes()[0])
+    zoom = 6 / math.sqrt(next(iter(handles.values())).get_sizes()[0])
     look: dict[str, Any] = {"frameon": False, "fontsize": "small", "handletextpad": 0.1}
     legend = owner.legend(
-        [*handles.values()], ["-"] * len(handles), markerscale=scale, **look, **place
+        [*handles.values()], ["-"] * len(handles), markerscale=zoom, **look, **place
     )
     # Set afterwards, since a legend drops the names that start with an underscore.
     for text, name in zip(legend.texts, handles, strict=True):

@@ -120,23 +120,21 @@ def _borders(centres: Array) -> Array:
     return np.concatenate([[centres[0] - first / 2], middles, [centres[-1] + last / 2]])
 
 
-def _axis(mpl_axis: MplAxis, axis: Axis) -> None:
-    mpl_axis.set_label_text(_text(axis.title))
+def _axis(target: MplAxis, axis: Axis) -> None:
+    target.set_label_text(_text(axis.title))
     if axis.names:
         ticks = named_ticks(axis)
-        mpl_axis.set_ticks(
-            list(ticks), [_text(name) for name in ticks.values()], fontsize="x-small"
-        )
-        mpl_axis.set_inverted(True)
+        target.set_ticks(list(ticks), [_text(name) for name in ticks.values()], fontsize="x-small")
+        target.set_inverted(True)
     elif axis.log:
-        low, high = np.log10(mpl_axis.get_view_interval())
+        low, high = np.log10(target.get_view_interval())
         if high - low <= 2.5:  # where powers of ten alone are too few
-            mpl_axis.set_major_locator(ticker.FixedLocator(log_ticks(low, high)))
-            mpl_axis.set_major_formatter("{x:g}")
-            mpl_axis.set_minor_formatter(ticker.NullFormatter())
+            target.set_major_locator(ticker.FixedLocator(log_ticks(low, high)))
+            target.set_major_formatter("{x:g}")
+            target.set_minor_formatter(ticker.NullFormatter())
     elif axis.counts:
         whole = ticker.MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
-        mpl_axis.set_major_locator(whole)
+        target.set_major_locator(whole)
 
 
 def _text(text: str) -> str:

@@ -9,7 +9,7 @@ from thalweg.runs.run import RunSource, as_run
 
 __all__ = ["CheckResults", "Finding", "examine", "findings"]
 
-# By what the page says of a check that passes, with causes before their effects.
+# Keyed by the text that the report shows when a check passes. Causes come before their effects.
 _CHECKS = {
     "No harmful overflows": steps.overflows,
     "No collapse of the loss scale": steps.collapsing_scale,

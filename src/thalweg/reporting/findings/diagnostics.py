@@ -38,15 +38,15 @@ _CAUSES = {
 def idle_layers(run: RunData) -> Iterator[Finding]:
     """Find the layers that are meant to be trained, and are not."""
     # A bias proves nothing: before a normalisation it has no gradient, and from 0 any ratio.
-    checked = {
+    tested = {
         name: tensor
         for name, tensor in run.layers.items()
         if "bias" not in name.rpartition(".")[2] and _updates(tensor).size >= _FEWEST_STEPS
     }
-    if not checked:
+    if not tested:
         raise CheckSkippedError("there are too few statistics of the layers")
     idle = defaultdict(list)
-    for name, tensor in checked.items():
+    for name, tensor in tested.items():
         if cause := _cause(tensor, run.steps):
             idle[cause].append(name)
 
@@ -54,15 +54,15 @@ def idle_layers(run: RunData) -> Iterator[Finding]:
         symptom, remedy = _CAUSES[cause]
         layers = [name.removesuffix(".weight") for name in names]
         named = listed([f"“{layer}”" for layer in layers])
-        steps = checked[names[0]].steps[_updates(checked[names[0]])]
+        steps = tested[names[0]].steps[_updates(tested[names[0]])]
         steps = steps if cause == "slow" else steps[len(steps) // 2 :]
         yield Finding(
             kind="idle_layers",
-            severity="problem" if len(names) > len(checked) / 2 else "warning",
+            severity="problem" if len(names) > len(tested) / 2 else "warning",
             title=f"Layer {named} does not learn."
             if len(names) == 1
             else f"Layers {named} do not learn.",
-            evidence=f"The weights of {len(names):,} of {counted(len(checked), 'layer')} {symptom}, "
+            evidence=f"The weights of {len(names):,} of {counted(len(tested), 'layer')} {symptom}, "
             f"at the {len(steps)} steps that were sampled from {steps[0]:,} to {steps[-1]:,}.",
             next_step=remedy,
             layers=tuple(layers),
@@ -96,13 +96,13 @@ def weak_planes(run: RunData) -> Iterator[Finding]:
 
 
 def _updates(tensor: TensorHistory) -> Array:
-    """Return the moments at which the tensor was there to be trained."""
+    """Return the rows of the tensor's history at which it was trainable and was updated."""
     return np.flatnonzero(~tensor.skipped & ~tensor.frozen & ~np.isnan(tensor.weights.norm))
 
 
 def _cause(tensor: TensorHistory, steps: int) -> str | None:
     rows = _updates(tensor)
-    # The later half, since units die on the way; and the gradient, since decay moves dead weights.
+    # Use the later half, since units die late, and the gradient, since decay moves dead weights.
     gradients = tensor.gradients.norm[rows[len(rows) // 2 :]]
     if np.isnan(gradients).all():
         return "unused"

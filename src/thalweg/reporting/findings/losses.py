@@ -12,9 +12,9 @@ from thalweg.reporting.findings.finding import CheckSkippedError, Finding
 from thalweg.reporting.run_data import RunData
 from thalweg.reporting.wording import at_steps, counted, number
 
-_FEWEST = 10  # losses that show a level
+_FEWEST = 10  # losses needed to estimate their level
 _FEWEST_FOR_A_TREND = 50
-_STRETCH = 20  # losses whose median can be set against that of others
+_STRETCH = 20  # losses needed for a median that can be compared with another
 _WINDOW = 100  # losses that make the recent level
 _MOST_WINDOWS = 2000
 

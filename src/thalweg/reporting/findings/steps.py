@@ -123,17 +123,15 @@ def clipping(run: RunData) -> Iterator[Finding]:
 
 
 def _scaler_overflows(run: RunData) -> Array:
-    """Mark the overflows of scaled gradients that a healthy scaler brings about by trying."""
-    from_scaler: Array = (run.history["phase"] == "backward") & (
-        run.column("loss_scale") > _LOW_SCALE
-    )
+    """Return a mask of the overflows that a healthy loss scaler causes by probing for its scale."""
+    expected: Array = (run.history["phase"] == "backward") & (run.column("loss_scale") > _LOW_SCALE)
     is_healthy = (
         run.record.recipe.get("scaler") != "static"
-        and from_scaler.sum() <= _SCALE_SEARCH + _MANY * len(from_scaler)
+        and expected.sum() <= _SCALE_SEARCH + _MANY * len(expected)
         and not run.history["skipped"].all()
         and _collapse(run) is None
     )
-    return from_scaler & is_healthy
+    return expected & is_healthy
 
 
 def _collapse(run: RunData) -> int | None:

@@ -1,4 +1,4 @@
-"""The parts of a page: sections, of panels, whose controls choose among views."""
+"""The structure of a page: sections hold panels, and a panel's controls choose among its views."""
 
 import base64
 import gzip

@@ -88,22 +88,20 @@ def _landscapes(run: RunData) -> Iterator[Panel]:
             yield Panel.of([], note, title=_TITLES.get(name, name))
 
 
-def _plane(plane: Landscape, title: str, staleness_note: str) -> Panel:
+def _plane(plane: Landscape, title: str, stale: str) -> Panel:
     views: Views = {}
     stops = landscapes.replay_stops(plane)
     for metric, scale, log in _choices({"loss": plane.loss} | plane.metrics):
         charts = landscapes.plane_charts(plane, metric, log=log)
         charts += landscapes.path_charts(plane, log=log if metric == "loss" else None)
-        views[metric, scale] = View(
-            charts, landscapes.describe_plane(plane, metric) + staleness_note, stops
-        )
+        views[metric, scale] = View(charts, landscapes.describe_plane(plane, metric) + stale, stops)
     if not views:
         return Panel.of([], landscapes.describe_plane(plane, "loss"), title=title)
     return Panel(views, ["Show", "Scale"], title)
 
 
-def _line(line: Line, title: str, staleness_note: str) -> Panel:
-    text = landscapes.describe_line(line) + staleness_note
+def _line(line: Line, title: str, stale: str) -> Panel:
+    text = landscapes.describe_line(line) + stale
     views: Views = {
         (metric, scale): View([landscapes.line_chart(line, metric, log=log)], text)
         for metric, scale, log in _choices({"loss": line.losses} | line.metrics)

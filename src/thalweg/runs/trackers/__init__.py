@@ -1,4 +1,4 @@
-"""Trackers: mirrors of the run directory, each fed by a process that follows its files.
+"""Trackers: mirrors of the run directory, each updated by a process that follows its files.
 
 That process starts in `sender`. Nothing that it imports may import torch.
 """

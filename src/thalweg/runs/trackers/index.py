@@ -1,6 +1,5 @@
-"""`trackers/index.json`: where a run is mirrored. How far a mirror got, only it can say."""
+"""`trackers/index.json`: a run's trackers. Only a tracker knows how much it has received."""
 
-import hashlib
 import json
 import uuid
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from filelock import FileLock
 
 from thalweg.core import files
 from thalweg.core.checks import too_new
+from thalweg.runs.trackers.names import digest
 from thalweg.runs.trackers.settings import Tracker, place_of, tracker_at
 
 FORMAT = 1
@@ -86,7 +86,7 @@ def note(run: Path, tracker: Tracker, *, pending: bool) -> None:
 
 
 def mark_pending(run: Path) -> None:
-    """Record that training starts, which leaves behind also the mirrors that it is not given."""
+    """Mark all the run's trackers as incomplete when training starts, also those not given now."""
     if (run / _FILE).exists():
         with _editing(run) as index:
             index.trackers = [replace(entry, pending=True) for entry in index.trackers]
@@ -118,4 +118,4 @@ def _entry(item: dict[str, Any]) -> Entry:
 
 
 def _key(place: dict[str, str]) -> str:
-    return hashlib.sha256(json.dumps(place, sort_keys=True).encode()).hexdigest()[:12]
+    return digest(place)[:12]

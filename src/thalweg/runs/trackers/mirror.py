@@ -1,4 +1,4 @@
-"""The occasions on which a run is sent: while it trains, after a report, and on request."""
+"""Sending a run to its trackers: while it trains, after a report, and on request."""
 
 import os
 import shlex
@@ -61,7 +61,7 @@ def mirroring(run_path: Path, trackers: Sequence[Tracker]) -> Iterator[None]:
                 sender.finish()
             for sender in senders:
                 with _warning_on_failure(run):
-                    sender.wait(extend_deadline=False)
+                    sender.wait(while_active=False)
                     index.note(run, sender.tracker, pending=False)
 
 
@@ -72,7 +72,7 @@ def catch_up(run_path: Path, trackers: Sequence[Tracker]) -> None:
         with _warning_on_failure(run):
             entries = index.read(run).trackers
             if any(entry.pending and entry.place == place_of(tracker) for entry in entries):
-                _send(run, tracker, extend_deadline=False)
+                _send(run, tracker, while_active=False)
 
 
 def send_report(run: Path, report: Path) -> None:
@@ -86,7 +86,7 @@ def send_report(run: Path, report: Path) -> None:
             logger.info(f"The run has moved, so its report is not sent to MLflow. {_advice(run)}")
             continue
         with _warning_on_failure(run):
-            _send(run, entry.tracker(), extend_deadline=False, report=report)
+            _send(run, entry.tracker(), while_active=False, report=report)
 
 
 def sync(
@@ -118,7 +118,7 @@ def sync(
     for choice in chosen:
         try:
             tracker = choice.tracker() if isinstance(choice, index.Entry) else choice
-            lines.append(_send(folder, tracker, extend_deadline=True))
+            lines.append(_send(folder, tracker, while_active=True))
         except _FAILURES as error:
             errors.append(error)
     if errors:
@@ -127,7 +127,7 @@ def sync(
     return lines
 
 
-def _send(run: Path, tracker: Tracker, *, extend_deadline: bool, report: Path | None = None) -> str:
+def _send(run: Path, tracker: Tracker, *, while_active: bool, report: Path | None = None) -> str:
     from thalweg.runs.record import Record  # late, since these import torch
     from thalweg.runs.run import Run
 
@@ -135,7 +135,7 @@ def _send(run: Path, tracker: Tracker, *, extend_deadline: bool, report: Path | 
     ended_starts = None if Run(run).status == "running" else starts
     with closing(Sender(run, tracker, ended_starts=ended_starts, report=report)) as sender:
         sender.finish()
-        complete, line = sender.wait(extend_deadline=extend_deadline)
+        complete, line = sender.wait(while_active=while_active)
     if complete:
         index.note(run, tracker, pending=ended_starts is None)
     return line

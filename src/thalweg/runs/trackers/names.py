@@ -14,7 +14,7 @@ _LONGEST_KEY = 250
 
 @cache
 def legal(name: str) -> str:
-    """Return `name` if MLflow takes it as a key, and otherwise a likeness that is its alone.
+    """Return `name` if MLflow takes it as a key, and otherwise a similar key that is unique.
 
     Example:
         >>> legal("val/top-1"), legal("val/f1@5"), legal("val/f1#5")

@@ -80,29 +80,29 @@ class Sender:
         self._write_line("finish")
         self._reader.start()
 
-    def wait(self, *, extend_deadline: bool) -> tuple[bool, str]:
+    def wait(self, *, while_active: bool) -> tuple[bool, str]:
         """Wait after `finish`. Return whether the mirror is complete, and a line about it.
 
         Args:
-            extend_deadline: Count the tracker's timeout from its last sign of life, not from `finish`.
+            while_active: Count the timeout from the sender's last heartbeat, not from `finish`.
 
         Raises:
             OSError, ValueError: If not everything was sent.
         """
         timeout, name = self.tracker.timeout, label(self.tracker)
-        deadline = self._finishing_since + (max(timeout, _START_UP) if extend_deadline else timeout)
+        deadline = self._finishing_since + (max(timeout, _START_UP) if while_active else timeout)
         while True:
             left = min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX)
             try:
                 kind, text = self._answers.get(timeout=left)
             except queue.Empty:
-                problem = "did not answer" if extend_deadline else "did not take everything"
+                problem = "did not answer" if while_active else "did not take everything"
                 raise TimeoutError(f"{name} {problem} within {timeout:g} s.") from None
             if kind in _ERRORS:
                 raise _ERRORS[kind](f"Cannot send to {name}: {text}.")
             if kind != "working":
                 return kind == "done", f"{name}: {text}."
-            if extend_deadline:
+            if while_active:
                 deadline = time.monotonic() + timeout
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
-"""The process that feeds one tracker with one run.
+"""The process that sends one run to one tracker.
 
-It reads an `SendRequest` from its input, and follows the run until a second line tells it to finish.
-From then on it answers in lines of JSON: `["working", ""]` as a sign of life, and in the end
+It reads an `SendRequest` from its input, and follows the run until a second line says "finish".
+From then on it answers in lines of JSON: `["working", ""]` as a heartbeat, and in the end
 "done", "busy", "unreachable", "refused" or "failed", with a text.
 """
 
@@ -38,7 +38,7 @@ class SendRequest:
     """What to send, and where.
 
     Attributes:
-        place: With its credentials, which is why the order is not on the command line.
+        place: With its credentials, which is why the request is not on the command line.
         follow: The parent is training the run. Otherwise it is sent once, as it is.
         ended_starts: How many starts the run had, if nobody is training it.
     """
@@ -70,10 +70,8 @@ class Writer(Protocol):
 class Uploader:
     """Brings a mirror up to date, as often as asked."""
 
-    def __init__(
-        self, request: SendRequest, tracker: Tracker, heartbeat: Callable[[], None]
-    ) -> None:
-        self._request, self._tracker, self._heartbeat = request, tracker, heartbeat
+    def __init__(self, request: SendRequest, tracker: Tracker, ping: Callable[[], None]) -> None:
+        self._request, self._tracker, self._ping = request, tracker, ping
         self._connection: tuple[Writer, MetricsTail] | None = None
         self._values, self._reported = 0, False
 
@@ -95,7 +93,7 @@ class Uploader:
                     batch.append(point)
             if len(batch) >= _BATCH:
                 self._add(writer, batch)
-            self._heartbeat()
+            self._ping()
         self._add(writer, batch)
         self._reported |= writer.end(info, Path(request.report))
         self._connection = writer, tail
@@ -105,7 +103,7 @@ class Uploader:
     def _connect(self, info: RunInfo) -> tuple[Writer, MetricsTail]:
         backend = import_module(f"thalweg.runs.trackers.to_{self._request.place['kind']}")
         backend.prepare(self._tracker)
-        self._heartbeat()
+        self._ping()
         return backend.Writer(self._tracker, info), MetricsTail(Path(self._request.run))
 
     def _add(self, writer: Writer, batch: list[Point]) -> None:
@@ -129,7 +127,7 @@ class Parent:
     def answer(self, kind: str, text: str = "") -> None:
         print(json.dumps([kind, text]), file=self._answers, flush=True)
 
-    def heartbeat(self) -> None:
+    def ping(self) -> None:
         # Until the parent waits, it does not read, and the pipe would fill.
         if self.finishing.is_set() and time.monotonic() - self._answered > 0.1:
             self._answered = time.monotonic()
@@ -152,7 +150,7 @@ class Parent:
 
 
 def main(parent_pid: int) -> None:
-    """Carry out the order on the standard input."""
+    """Carry out the request on the standard input."""
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     request = SendRequest(**json.loads(sys.stdin.readline()))
     parent = Parent(parent_pid)
@@ -170,10 +168,10 @@ def _serve(request: SendRequest, parent: Parent) -> tuple[str, str]:
     except Timeout:
         if request.ended_starts is None:
             return "busy", "the job that is training the run is sending it too"
-        parent.heartbeat()
+        parent.ping()
         lock.acquire()
 
-    uploader = Uploader(request, tracker, parent.heartbeat)
+    uploader = Uploader(request, tracker, parent.ping)
     pause, tries_left, told = _INTERVAL, _LAST_TRIES, False
     while True:
         last = parent.finishing.is_set()

@@ -1,1 +1,1 @@
-"""Computing a loss from a recording of it. `traced` puts the other modules together."""
+"""Computing a loss from a trace of its torch calls. `traced_loss` is the entry point."""

@@ -29,10 +29,10 @@ _BARE = ("loss", "weight")
 
 
 class LossHead:
-    """The cut between the last calls that use weights, and the rest of a program.
+    """The part of a program that follows the last calls that use weights: outputs to loss.
 
     Attributes:
-        nodes: The results at the cut.
+        nodes: The model's outputs, which are this part's inputs.
     """
 
     def __init__(

@@ -18,8 +18,8 @@ class Node:
     """One call, whose arguments may be other nodes, or else an input. It changes none of them.
 
     Attributes:
-        name: Of an input.
-        shape: Of the result when it was recorded, which every run must repeat.
+        name: The weight's name, if the node is an input.
+        shape: The result's shape when it was traced, which every run must repeat.
     """
 
     op: Callable[..., Any] | None
@@ -33,7 +33,7 @@ class Node:
         return [x for x in flat((self.args, tuple(self.kwargs.values()))) if isinstance(x, Node)]
 
     def with_op(self, op: Callable[..., Any] | None, *args: Any, **kwargs: Any) -> "Node":
-        """Return another call whose result is laid out like this one's."""
+        """Return a node for another call, whose result has this one's shape and dtype."""
         return Node(op, args, kwargs, self.shape, self.dtype)
 
 

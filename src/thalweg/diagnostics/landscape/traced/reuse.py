@@ -27,7 +27,7 @@ _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm
 _MOVES = (rewrites.channels_last, torch.t, Tensor.t, Tensor.transpose, Tensor.reshape)
 
 
-def reusing(
+def hoist(
     outputs: Sequence[Any], plane: WeightPlane, corners: Floats
 ) -> tuple[list[Any], list[str]]:
     """Return the outputs with what can be computed now filled in, and the names of the savings.
@@ -40,12 +40,9 @@ def reusing(
         degree[node] = _degree(node, degree) if node.op else degrees[node.name]
     moving = (node for node in nodes if degree[node])
     needed = [*(s for node in moving for s in node.sources()), *outputs]
-    constant = list({n: 0 for n in needed if isinstance(n, Node) and n.op and not degree[n]})
-    if (
-        any(node.shape is None for node in constant)
-        or (room := BUDGET - sum(map(_bytes, constant))) < 0
-    ):
-        constant, room = [], BUDGET
+    fixed = list({n: 0 for n in needed if isinstance(n, Node) and n.op and not degree[n]})
+    if any(node.shape is None for node in fixed) or (room := BUDGET - sum(map(_bytes, fixed))) < 0:
+        fixed, room = [], BUDGET
     linear = []
     for node in nodes:
         if degree[node] == LINEAR and fan_in(node) >= _LEAST_FAN_IN and 3 * _bytes(node) <= room:
@@ -56,14 +53,14 @@ def reusing(
         program = Program(wanted)
         return [result.clone() for result in program(*plane.write(point, program.names))]
 
-    known: dict[Node, Any] = dict(zip(constant, run(constant, corners[0]), strict=True))
+    known: dict[Node, Any] = dict(zip(fixed, run(fixed, corners[0]), strict=True))
     share = Node(None, name=MIXTURE)
     results = [run(linear, corner) for corner in corners]
     while linear:
         node = linear.pop()
         known[node] = node.with_op(mix, share, *_basis([result.pop() for result in results]))
-    savings = ["constant layers"] * any(map(fan_in, in_order(constant)))
-    savings += ["first-layer reuse"] * (len(known) > len(constant))
+    savings = ["constant layers"] * any(map(fan_in, in_order(fixed)))
+    savings += ["first-layer reuse"] * (len(known) > len(fixed))
     return rewrite(outputs, lambda node, copy: known.get(node, copy)), savings
 
 

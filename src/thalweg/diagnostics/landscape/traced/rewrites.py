@@ -1,4 +1,4 @@
-"""Cheaper programs that compute the same numbers, up to rounding."""
+"""Rewrites that make a traced program cheaper, and keep its numbers up to rounding."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -30,7 +30,7 @@ _SIGNATURES: dict[Any, dict[str, Any]] = {
 
 
 class Rewriter:
-    """Rewrites a recording, and keeps the names of the rules that applied."""
+    """Rewrites a trace, and keeps the names of the rules that applied."""
 
     def __init__(self, device: torch.device) -> None:
         self.applied: dict[str, None] = {}

@@ -1,4 +1,4 @@
-"""The fast way to a loss: record it once, make the recording cheaper, and prove it right."""
+"""The fast path: trace the loss once, optimise the trace, and verify it against eager mode."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,12 +13,7 @@ from thalweg.diagnostics.landscape.eager_loss import EagerLoss
 from thalweg.diagnostics.landscape.point_results import Floats, weighted_means
 from thalweg.diagnostics.landscape.traced import reuse, rewrites
 from thalweg.diagnostics.landscape.traced.loss_head import LossHead
-from thalweg.diagnostics.landscape.traced.program import (
-    Program,
-    TraceError,
-    in_order,
-    mapped,
-)
+from thalweg.diagnostics.landscape.traced.program import Program, TraceError, in_order, mapped
 from thalweg.diagnostics.landscape.traced.tracer import Tracer
 from thalweg.diagnostics.landscape.weight_plane import WeightPlane
 
@@ -28,15 +23,15 @@ _CHECK_POINT = np.array([0.618, 0.414])  # on no axis, and at no corner
 
 
 class TracedLoss:
-    """Computes a surface's packed scalars without running the user's Python.
+    """Computes the packed scalars of an `EagerLoss` without running the user's Python.
 
     Attributes:
-        names: Each batch's scalars.
+        names: The names of each batch's scalars.
         width: Their number, over all batches.
-        applied: The names of the shortcuts.
+        applied: The names of the optimisations in use.
 
     Raises:
-        TraceError: From any method, if the result might differ from the plain one.
+        TraceError: From any method, if the result might differ from the eager one.
     """
 
     def __init__(self, eager: EagerLoss) -> None:
@@ -51,21 +46,19 @@ class TracedLoss:
         self._outputs = rewriter(outputs)
         self._general = ["recorded calls", *rewriter.applied]
         self.applied = self._general
-        self._general_program = Program(rewrites.in_place(self._outputs))
+        self._off_plane = Program(rewrites.in_place(self._outputs))
         self._verified_off_plane = False
         self.at_once = 1
 
-    def at_current_weights(self) -> Tensor:
+    def current(self) -> Tensor:
         """Compute at the model's present weights."""
         own = self._eager.own
-        return self._eager.pack(
-            self._general_program(*(own[name] for name in self._general_program.names))
-        )
+        return self._eager.pack(self._off_plane(*(own[name] for name in self._off_plane.names)))
 
     def verify_off_plane(self) -> bool:
-        """Check `at_current_weights` once, at weights off the sheet, where even buffers may differ."""
+        """Check `current` once, at weights off the plane, where even buffers may differ."""
         if not self._verified_off_plane:
-            self._verify(self.at_current_weights())
+            self._verify(self.current())
             self._verified_off_plane = True
         return True
 
@@ -74,17 +67,17 @@ class TracedLoss:
     ) -> None:
         """Prepare for points of `plane`, out to about the coordinates `reach`."""
         self._plane, self._corners = plane, np.vstack([0 * reach, np.diag(reach)])
-        outputs, savings = reuse.reusing(self._outputs, plane, self._corners)
+        outputs, savings = reuse.hoist(self._outputs, plane, self._corners)
         self.applied = self._general + savings
         self.head = LossHead(outputs, self.names, self._eager.pack) if with_outputs else None
         if self.head and self.head.cheap_points:
             outputs += self.head.nodes
-        self._single_program = Program(rewrites.in_place(outputs, [reuse.mix]))
+        self._single = Program(rewrites.in_place(outputs, [reuse.mix]))
         self.at_once = at_once or _fitting_at_once(outputs, self._eager)
         point = reach * _CHECK_POINT[: len(reach)]
         plane.write(point, self._eager.own)
         if self.at_once > 1:
-            self._batched_program = Program(
+            self._vmapped = Program(
                 rewrites.in_place(rewrites.for_vmap(outputs), [reuse.mix], sums=False)
             )
             try:
@@ -96,7 +89,7 @@ class TracedLoss:
         self._verify(next(self.at(point[None])))
 
     def at(self, points: Floats) -> Iterator[Tensor]:
-        """Compute at each of these points of the sheet, without waiting for the device.
+        """Compute at each of these points of the plane, without waiting for the device.
 
         The scalars are followed by the model's outputs, if those are worth interpolating.
         """
@@ -107,13 +100,11 @@ class TracedLoss:
                 size = self.at_once if self._eager.device.type == "cpu" else len(group)
                 yield from self._batched(np.resize(group, (size, group.shape[1])))[: len(group)]
             return
-        names = [name for name in self._single_program.names if name != reuse.MIXTURE]
+        names = [name for name in self._single.names if name != reuse.MIXTURE]
         for point, share in zip(points, self._shares(points), strict=True):
             inputs = dict(zip(names, self._plane.write(point, names), strict=True))
             inputs[reuse.MIXTURE] = share
-            yield self._pack(
-                self._single_program(*map(inputs.__getitem__, self._single_program.names))
-            )
+            yield self._pack(self._single(*map(inputs.__getitem__, self._single.names)))
 
     def _pack(self, results: list[Tensor]) -> Tensor:
         scalars, outputs = self._eager.pack(results[: self.width]), results[self.width :]
@@ -121,7 +112,7 @@ class TracedLoss:
 
     def _batched(self, points: Floats) -> Tensor:
         shares, coordinates = self._shares(points), self._on_device(points)
-        own, names = self._eager.own, self._batched_program.names
+        own, names = self._eager.own, self._vmapped.names
         stacks = [
             shares if n == reuse.MIXTURE else self._plane.stack(coordinates, n) for n in names
         ]
@@ -129,7 +120,7 @@ class TracedLoss:
         axes = (0, *(None if stack is None else 0 for stack in stacks))
 
         def one(_: Tensor, *tensors: Tensor) -> Tensor:
-            return self._pack(self._batched_program(*tensors))
+            return self._pack(self._vmapped(*tensors))
 
         return mapped(one, axes, shares, *inputs)
 
@@ -164,7 +155,7 @@ class TracedLoss:
             raise TraceError("it uses an object that hides its state") from error
 
     def _verify(self, found: Tensor) -> None:
-        """Compare with the loss itself, which would show code that the recorder cannot see."""
+        """Compare with the eager loss, which exposes code that the tracer cannot see."""
         plain, found = self._eager.scalars(), found[: self.width]
         if [list(batch) for batch in plain] == self.names and found.isfinite().all():
             means, truth = weighted_means(self.names, found.tolist()), self._eager.means(plain)

@@ -1,7 +1,7 @@
-"""Watching a loss run once, to write down the calls that depend on the weights.
+"""Tracing one run of a loss, to record the torch calls that depend on the weights.
 
-Everything else is the same at every point, so its results are kept as constants. The recording
-gives up on whatever it could not repeat exactly, and never disturbs the run that it watches.
+Everything else is the same at every point, so its results are kept as constants. The tracer
+gives up on whatever it could not repeat exactly, and never disturbs the run that it traces.
 """
 
 import operator
@@ -44,7 +44,7 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self._device, self._room = device, BUDGET + allowance
         self._failure: str | None = None
-        # A write to one tensor outdates all that share its memory, so each notes its edition.
+        # A write to one tensor outdates all that share its memory, so storages have versions.
         self._nodes, self._versions = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._constants: dict[int, tuple[Tensor, int]] = {}
         self._sized: set[Node] = set()  # whose size Python has learnt
@@ -123,7 +123,7 @@ class Tracer(TorchFunctionMode):
     def _make_pure(
         self, node: Node, name: str, result: Any, target: Any, tensors: list[Tensor]
     ) -> None:
-        """Put the out-of-place twin of a call in its place."""
+        """Replace an in-place call by its out-of-place form."""
         refusal = TraceError(f"{name} works in place")
         if result is not target or target not in self._nodes or "out" in node.kwargs:
             raise refusal
@@ -131,7 +131,7 @@ class Tracer(TorchFunctionMode):
         if any(memory is weight for weight in self._weight_memory):
             raise refusal
         if any(t.is_floating_point() and t.dtype != target.dtype for t in tensors):
-            raise refusal  # the twin would promote
+            raise refusal  # the out-of-place form would promote the dtype
         out_of_place = getattr(F if node.op is getattr(F, name, None) else Tensor, name[:-1], None)
         if node.kwargs.get("inplace"):
             node.kwargs["inplace"] = False
