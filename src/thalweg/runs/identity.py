@@ -35,7 +35,7 @@ Parts = dict[str, str]
 _SHORT = 60
 # Training fills caches and sets flags in the user's objects. For a later job in this process, as
 # in a notebook, the digest that an object was left with stands for the one that it came with.
-_WORN: dict[int, tuple[str, str]] = {}
+_MUTATED: dict[int, tuple[str, str]] = {}
 
 
 class Shown(dict[str, Any]):
@@ -80,13 +80,13 @@ class Objects:
         self._paths = Paths()
         self._reader = Reader()
 
-    def meet_data(self) -> None:
+    def digest_data(self) -> None:
         """Digest the data's parts now, before reading from it fills caches or moves counters."""
-        self._meet([part for part in self._objects if part not in ("model", "loss")])
+        self._digest_parts([part for part in self._objects if part not in ("model", "loss")])
 
     def parts(self) -> tuple[Parts, Paths]:
         """Return the parts, and the paths in the data."""
-        self._meet([part for part in self._objects if part not in self._arrived])
+        self._digest_parts([part for part in self._objects if part not in self._arrived])
         arrived = {part: self._arrived[part] for part in self._objects}
         trainable = [p.requires_grad for p in models.parameters_of(self._model).values()]
         frozen = {FROZEN: fingerprint(trainable, "model").digest}
@@ -96,7 +96,7 @@ class Objects:
         """Return the `cache_key` of data, without reading again what it shares with the job."""
         return cache_key(val, self._reader)
 
-    def remember_wear(self) -> None:
+    def record_mutations(self) -> None:
         """Note what the job has done to the objects since `parts`, for as long as each lives."""
         if self._arrived.keys() != self._objects.keys():
             return
@@ -108,15 +108,15 @@ class Objects:
                 digest = fingerprint(value, part, known=known, reader=self._reader).digest
                 with suppress(TypeError):  # a list has no weak references
                     if digest != self._arrived[part]:
-                        weakref.finalize(value, _WORN.pop, id(value), None)
-                        _WORN[id(value)] = digest, self._arrived[part]
+                        weakref.finalize(value, _MUTATED.pop, id(value), None)
+                        _MUTATED[id(value)] = digest, self._arrived[part]
 
-    def _meet(self, parts: Iterable[str]) -> None:
+    def _digest_parts(self, parts: Iterable[str]) -> None:
         known = self._known()
         for part in parts:
             name = f"train.{part}" if part in ("dataset", "collate_fn", "sampler") else part
             found = fingerprint(self._objects[part], name, known=known, reader=self._reader)
-            left_with, came_with = _WORN.get(id(self._objects[part]), ("", ""))
+            left_with, came_with = _MUTATED.get(id(self._objects[part]), ("", ""))
             self._arrived[part] = came_with if found.digest == left_with else found.digest
             self._outlines[part] = found.outline
             if part in ("dataset", "collate_fn", "val"):

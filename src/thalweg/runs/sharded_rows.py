@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-MARK = "thalweg.rows"  # the one key of a dict that stands for a rank's rows of a tensor
+ROWS_KEY = "thalweg.rows"  # the one key of a dict that stands for a rank's rows of a tensor
 
 
 class Rows:
@@ -35,8 +35,8 @@ def assembled(own: Any, everyone: Sequence[Any], *, whole: bool) -> Any:
     """
     if not isinstance(own, dict):
         return own
-    if MARK in own:
-        rows = Rows([theirs[MARK] for theirs in everyone])
+    if ROWS_KEY in own:
+        rows = Rows([theirs[ROWS_KEY] for theirs in everyone])
         return rows[:] if whole else rows
     return {
         key: assembled(value, [(theirs or {}).get(key) for theirs in everyone], whole=whole)

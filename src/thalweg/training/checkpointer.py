@@ -10,7 +10,7 @@ from thalweg.core.notices import logger
 from thalweg.engine.engine import own_entries
 from thalweg.engine.result import StepResult
 from thalweg.runs.directory import RunDirectory
-from thalweg.runs.sharded_rows import MARK
+from thalweg.runs.sharded_rows import ROWS_KEY
 from thalweg.runs.writer import BackgroundWriter
 from thalweg.training.checkpoint_schedule import CheckpointSchedule
 from thalweg.training.claim import Work
@@ -111,7 +111,7 @@ class Checkpointer:
         if self._saved_step == job.engine.steps:
             return
         state = job.engine.state_dict()
-        state = job.shards.marked(state, MARK) if job.shards else state
+        state = job.shards.marked(state, ROWS_KEY) if job.shards else state
         if self._run_logger:
             self._run_logger.note_progress()
             state |= {"position": asdict(self.at), "steering": job.best_tracker.state_dict()}

@@ -106,7 +106,7 @@ class Job:
             stack.enter_context(self.source.rng.preserved())
             stack.enter_context(modes.training(self.model))
             stack.enter_context(devices.deterministic(self.device))
-            stack.callback(self._identity.remember_wear)
+            stack.callback(self._identity.record_mutations)
             stack.callback(self.source.rewind)
             stack.callback(self.source.close)
             if self._val is not None:
@@ -118,7 +118,7 @@ class Job:
                     batch = to_device(self.source.first(), models.device_of(self.model))
                     self.rng.seed(self.recipe.seed, "evaluation", 0)
                     self._objective(self.model, batch)
-            self._identity.meet_data()
+            self._identity.digest_data()
             self.source.settle()
             self._build_engine()
             yield
