@@ -128,7 +128,7 @@ def sweep(
 
     Example:
         >>> grid = {"perplexities": [2, 5], "early_exaggerations": [12], "learning_rates": [100]}
-        >>> len(sweep(np.eye(20), **grid).results)
+        >>> len(sweep(np.eye(20), **grid).embeddings)
         2
     """
     given = _checked(values, labels)
