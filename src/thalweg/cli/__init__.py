@@ -5,12 +5,11 @@ import os
 import sys
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import App, CycloptsError, Parameter
 
-from thalweg.cli import diagnostics
-from thalweg.cli.flags import RENAMED, devices_of
+from thalweg.cli.flags import RENAMED, CodeFlags, MeasureFlags, PartName, devices_of
 from thalweg.cli.selection import ROOT, chosen_runs, one_run
 from thalweg.core.notices import logger
 from thalweg.deprecation import with_new_flags
@@ -66,7 +65,7 @@ def train(
         # Absolute, since training changes the directory.
         resume = str(one_run(resume, job.parent / root).absolute())
 
-    from thalweg.cli.launch import train_all
+    from thalweg.cli.train_command import train_all
 
     return 0 if train_all(job, experiments, resume or not fresh) else 1
 
@@ -89,7 +88,7 @@ def runs(
         filters: Such as status=finished or 'val/loss<0.3'. Repeat it for several.
         json: Print JSON, with every field.
     """
-    from thalweg.cli.views import list_runs
+    from thalweg.cli.inspect_commands import list_runs
 
     list_runs(root, sort=sort, reverse=reverse, filters=filters, as_json=json)
 
@@ -103,7 +102,7 @@ def show(run: str, /, *, root: Path = ROOT, json: bool = False) -> None:
         root: The folder that holds the runs.
         json: Print JSON.
     """
-    from thalweg.cli.views import show_run
+    from thalweg.cli.inspect_commands import show_run
 
     show_run(one_run(run, root), as_json=json)
 
@@ -117,7 +116,7 @@ def diff(first: str, second: str, /, *, root: Path = ROOT) -> None:
         second: Another.
         root: The folder that holds the runs.
     """
-    from thalweg.cli.views import diff_runs
+    from thalweg.cli.inspect_commands import diff_runs
 
     diff_runs(one_run(first, root), one_run(second, root))
 
@@ -132,7 +131,7 @@ def verify(*runs: str, root: Path = ROOT) -> int:
     """
     folders = chosen_runs(runs, root)
 
-    from thalweg.cli.maintenance import verify_runs
+    from thalweg.cli.maintenance_commands import verify_runs
 
     return 0 if verify_runs(folders) else 1
 
@@ -158,7 +157,7 @@ def clean(
     """
     folders = chosen_runs(runs, root)
 
-    from thalweg.cli.maintenance import clean_runs
+    from thalweg.cli.maintenance_commands import clean_runs
 
     asked = {"checkpoints": checkpoints, "snapshots": snapshots}
     kinds = [kind for kind in asked if asked[kind]]
@@ -186,14 +185,83 @@ def sync(
         raise ValueError("--experiment names an experiment in MLflow, so it needs --mlflow URI.")
     folders = chosen_runs(runs, root)
 
-    from thalweg.cli.maintenance import sync_runs
+    from thalweg.cli.maintenance_commands import sync_runs
 
     sent = sync_runs(folders, mlflow=mlflow, experiment=experiment, tensorboard=tensorboard)
     return 0 if sent else 1
 
 
-for _command in (diagnostics.landscape, diagnostics.diagnose, diagnostics.report):
-    app.command(_command)
+@app.command
+def landscape(
+    *checkpoints: str,
+    plane: Literal["pca", "random", "hessian", "through"] | None = None,
+    span: float | None = None,
+    normalization: Literal["filter", "layer", "none"] | None = None,
+    out: Annotated[tuple[Path, ...], Parameter(show_default=False)] = (Path("landscape.png"),),
+    root: Path = ROOT,
+    code: CodeFlags | None = None,
+    flags: MeasureFlags | None = None,
+) -> int:
+    """Draw the loss landscape around checkpoints, whatever has trained them.
+
+    Args:
+        checkpoints: A folder, a quoted pattern, several files, or a run.
+        plane: By default pca for three checkpoints or more, and else random, through the last.
+        span: The plane reaches from -span to span on both axes.
+        normalization: Of a random plane's directions.
+        out: A .png, .svg, .pdf, .npz, .csv, .vtk or .safetensors file. By default landscape.png.
+        root: The folder that holds the runs.
+    """
+    from thalweg.cli.diagnostics_commands import draw_landscape
+
+    options = {"span": span, "normalization": normalization}
+    return draw_landscape(
+        checkpoints, root, code or CodeFlags(), flags or MeasureFlags(), plane, out, options
+    )
+
+
+@app.command
+def diagnose(
+    run: str,
+    /,
+    *,
+    parts: Annotated[tuple[PartName, ...], Parameter(name="--part", show_default=False)] = (),
+    layer: str | None = None,
+    out: Path | None = None,
+    root: Path = ROOT,
+    code: CodeFlags | None = None,
+    flags: MeasureFlags | None = None,
+) -> int:
+    """Measure landscapes, curvature and an embedding, of a run or of any trainer's checkpoints.
+
+    Args:
+        run: Its path, its id, or a part of its id. Or a folder or a quoted pattern of checkpoints.
+        parts: What to measure. Repeat it for several. By default pca, random, spectrum, embedding.
+        layer: The layer whose output is embedded. By default the last one's input.
+        out: For checkpoints, where to make the folder of results. By default here.
+        root: The folder that holds the runs.
+    """
+    from thalweg.cli.diagnostics_commands import diagnose_source
+
+    return diagnose_source(
+        run, root, code or CodeFlags(), flags or MeasureFlags(), parts, layer, out
+    )
+
+
+@app.command
+def report(*runs: str, root: Path = ROOT, out: Path | None = None) -> None:
+    """Write one HTML file that explains a run, or compares several. Print its findings and path.
+
+    Args:
+        runs: Paths, ids or folders of runs. Without any, all under the root.
+        root: The folder that holds the runs.
+        out: The file to write. By default it goes beside the runs' own files.
+    """
+    folders = list(chosen_runs(runs, root))
+
+    from thalweg.cli.report_command import write_report
+
+    write_report(folders, out)
 
 
 @app.command
@@ -203,7 +271,7 @@ def demo(*, root: Path = ROOT) -> None:
     Args:
         root: The folder that holds the runs.
     """
-    from thalweg.cli.digits import run_demo
+    from thalweg.cli.demo_command import run_demo
 
     run_demo(root)
 

@@ -38,7 +38,7 @@ def resolve(reference: object, key: str) -> Any:
 
 
 @contextmanager
-def beside(job: Path | None) -> Iterator[None]:
+def in_job_folder(job: Path | None) -> Iterator[None]:
     """Work as a script in the job file's folder would, or without one, in the present folder.
 
     So relative paths work in the user's code too, and stay relative in the fingerprint.
@@ -50,7 +50,7 @@ def beside(job: Path | None) -> Iterator[None]:
 
 
 def _make_importable(folder: Path) -> None:
-    """Let code import the folder's modules. Workers inherit this."""
+    """Put the folder on `sys.path`, which DataLoader workers and other ranks inherit."""
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
 

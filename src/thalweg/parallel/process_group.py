@@ -14,9 +14,7 @@ from torch.distributed.rendezvous import rendezvous
 from thalweg.parallel.context import DistContext
 from thalweg.parallel.devices import Devices, count_of, listed
 
-_JOINED: weakref.WeakKeyDictionary[Any, DistContext] = (
-    weakref.WeakKeyDictionary()
-)  # by default group
+_JOINED = weakref.WeakKeyDictionary[Any, DistContext]()  # keyed by torch's default process group
 _POLL = 0.02  # seconds
 
 
@@ -40,7 +38,7 @@ def joined(devices: Devices) -> DistContext | None:
         device = _own_device(devices)
         if not dist.is_initialized():
             store, rank, size = next(rendezvous("env://"))
-            start_group(_fresh(store, rank, size), rank, size, device)
+            start_group(_unused_store(store, rank, size), rank, size, device)
             atexit.register(end_group)
         _JOINED[dist.group.WORLD] = DistContext.connected(device)
     return _JOINED[dist.group.WORLD]
@@ -90,12 +88,12 @@ def _own_device(devices: Devices) -> torch.device:
     return listed([int(local_rank)])[0]
 
 
-def _fresh(store: Any, rank: int, size: int) -> Any:
+def _unused_store(store: Any, rank: int, size: int) -> Any:
     """Return a part of the store that no earlier attempt has written to.
 
     torchrun keeps its store across restarts, with the addresses of ranks that are dead, and its
     count of restarts differs between machines. So each rank asks under a name never used before,
-    and the first answers with its own.
+    and rank 0 answers with its own.
     """
     name = uuid.uuid4().hex
     store.set(f"thalweg/asking/{rank}", name)

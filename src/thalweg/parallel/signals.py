@@ -1,4 +1,4 @@
-"""Stopping at a step's edge on Ctrl-C or SIGTERM, rather than in the middle of an update."""
+"""Stopping between steps on Ctrl-C or SIGTERM, rather than in the middle of an update."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from thalweg.core.notices import logger
 
-_STRAGGLE = 0.2  # seconds by which a scheduler's signal may reach a worker before its parent
+_SIGNAL_DELAY = 0.2  # seconds by which a scheduler's signal may reach a worker before its parent
 
 
 class StopRequested(BaseException):
@@ -23,7 +23,7 @@ class StopRequested(BaseException):
 
 
 class DeferredSignals:
-    """Holds the first Ctrl-C or SIGTERM back until the block ends, then lets it take its course.
+    """Holds the first Ctrl-C or SIGTERM back until the block ends, and then acts on it.
 
     Ctrl-C then raises `KeyboardInterrupt`, and SIGTERM `SystemExit(143)`. A terminal and Slurm
     signal the DataLoader's workers too, so from then on their death is no error.
@@ -90,6 +90,6 @@ class DeferredSignals:
         try:
             self._previous[number](number, frame)  # torch's, which raises if a worker was killed
         except RuntimeError:
-            time.sleep(_STRAGGLE)
+            time.sleep(_SIGNAL_DELAY)
             if self._received is None:
                 raise

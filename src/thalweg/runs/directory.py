@@ -13,7 +13,7 @@ from thalweg.runs.checkpoints import MODEL, Checkpoints, file_damage
 from thalweg.runs.record import FILE, Record
 from thalweg.runs.snapshots import SnapshotFiles
 
-_PATIENCE = 2.0  # seconds: readers hold the lock for an instant, to see if anyone else does
+_LOCK_TIMEOUT = 2.0  # seconds: readers hold the lock for an instant, to see if anyone else does
 
 
 class RunBusyError(RuntimeError):
@@ -21,7 +21,7 @@ class RunBusyError(RuntimeError):
 
 
 class RunDirectory:
-    """Where each thing of a run is stored."""
+    """The paths of a run's files, with its lock and its final weights."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -44,7 +44,7 @@ class RunDirectory:
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self._lock)
         try:
-            lock.acquire(timeout=_PATIENCE)
+            lock.acquire(timeout=_LOCK_TIMEOUT)
         except Timeout:
             record = self.record()
             start = record.starts[-1] if record and record.starts else None
@@ -66,7 +66,7 @@ class RunDirectory:
             return False
 
     def retire_report(self) -> None:
-        """Keep a report from passing for the present one, now that the run changes."""
+        """Rename the report as outdated, since the run is about to change."""
         # Kept, since after a resume it alone shows the steps that led to a failure.
         with suppress(OSError):  # there is none, or Windows has it open
             self.report.replace(self.path / "report-outdated.html")

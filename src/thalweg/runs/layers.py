@@ -17,7 +17,7 @@ _FORMAT = 1
 Shapes = dict[str, tuple[int, ...]]
 
 
-class Moment(NamedTuple):
+class LayerStats(NamedTuple):
     """One step's statistics of T tensors. An axis of 2 is the weights, then their gradient."""
 
     step: int
@@ -33,7 +33,7 @@ class Moment(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Distributions:
-    """A tensor's values at each of M moments. Where it had none, counts are 0 and the rest NaN.
+    """A tensor's values at each of M steps. Where it had none, counts are 0 and the rest NaN.
 
     The norm is that of the whole tensor. The rest describe at most 4,096 entries from all over it.
 
@@ -53,14 +53,14 @@ class Distributions:
 
     @property
     def edges(self) -> NDArray[np.float64]:
-        """Shape (M, 49): the edges of each moment's bins. A constant's all coincide."""
+        """Shape (M, 49): the edges of each step's bins. A constant's all coincide."""
         least, greatest = self.quantiles[:, [0, -1]].T.astype(np.float64)
         return np.linspace(least, greatest, self.counts.shape[1] + 1, axis=1)
 
     def on_common_bins(self, bins: int = BINS) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """Return one set of edges, and shape (M, bins): each moment's share in each of those bins.
+        """Return one set of edges, and shape (M, bins): each step's share in each of those bins.
 
-        The edges span every moment's 1% to 99%. The outermost bins also hold what lies beyond.
+        The edges span every step's 1% to 99%. The outermost bins also hold what lies beyond.
         """
         present = np.flatnonzero(self.counts.any(axis=1))
         inner = self.quantiles[present][:, [1, -2]].astype(np.float64)
@@ -69,16 +69,16 @@ class Distributions:
         common = np.linspace(low - margin, high + margin, bins + 1)
 
         shares, edges = np.full((len(self.counts), bins), np.nan), self.edges
-        for moment in present:
-            below = np.append(0, self.counts[moment].cumsum()) / self.counts[moment].sum()
-            inside = np.interp(common[1:-1], edges[moment], below)
-            shares[moment] = np.diff(inside, prepend=0, append=1)
+        for row in present:
+            below = np.append(0, self.counts[row].cumsum()) / self.counts[row].sum()
+            inside = np.interp(common[1:-1], edges[row], below)
+            shares[row] = np.diff(inside, prepend=0, append=1)
         return common, shares
 
 
 @dataclass(frozen=True, eq=False)
 class TensorHistory:
-    """One parameter at M moments of a run, each the end of a step.
+    """One parameter at the end of each of M steps of a run.
 
     Attributes:
         shape: The parameter's.
@@ -102,10 +102,10 @@ class TensorHistory:
 
 def read_layers(path: Path) -> dict[str, TensorHistory]:
     """Return each parameter's history, in the model's order; none if there is no file."""
-    shapes, moments = load_moments(path)
-    if not moments:
+    shapes, rows = load_layer_stats(path)
+    if not rows:
         return {}
-    table = _stacked(moments)
+    table = _stacked(rows)
 
     def distributions(tensor: int, kind: int) -> Distributions:
         fields = Distributions.__dataclass_fields__
@@ -125,28 +125,28 @@ def read_layers(path: Path) -> dict[str, TensorHistory]:
     }
 
 
-def save_moments(path: Path, shapes: Shapes, moments: list[Moment]) -> None:
-    """Replace the file. Without moments, there is none."""
-    if moments:
-        tensor_files.save({"format": _FORMAT, "shapes": shapes, **_stacked(moments)}, path)
+def save_layer_stats(path: Path, shapes: Shapes, rows: list[LayerStats]) -> None:
+    """Replace the file, or delete it if there are no rows."""
+    if rows:
+        tensor_files.save({"format": _FORMAT, "shapes": shapes, **_stacked(rows)}, path)
     else:
         path.unlink(missing_ok=True)
 
 
-def load_moments(path: Path) -> tuple[Shapes, list[Moment]]:
-    """Read what `save_moments` wrote."""
+def load_layer_stats(path: Path) -> tuple[Shapes, list[LayerStats]]:
+    """Read what `save_layer_stats` wrote."""
     if not path.is_file():
         return {}, []
     stored = tensor_files.load(path)
     try:
         if stored["format"] > _FORMAT:
             raise too_new(path, stored["format"], _FORMAT)
-        columns = [stored[name] for name in Moment._fields]
-        return stored["shapes"], [Moment(*row) for row in zip(*columns, strict=True)]
+        columns = [stored[name] for name in LayerStats._fields]
+        return stored["shapes"], [LayerStats(*row) for row in zip(*columns, strict=True)]
     except (KeyError, TypeError):
         raise ValueError(f"{path} is damaged: it does not hold statistics of layers.") from None
 
 
-def _stacked(moments: list[Moment]) -> dict[str, NDArray[Any]]:
-    columns = zip(*moments, strict=True)
-    return dict(zip(Moment._fields, map(np.array, columns), strict=True))
+def _stacked(rows: list[LayerStats]) -> dict[str, NDArray[Any]]:
+    columns = zip(*rows, strict=True)
+    return dict(zip(LayerStats._fields, map(np.array, columns), strict=True))

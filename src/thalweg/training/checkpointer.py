@@ -6,7 +6,7 @@ from typing import Any
 from thalweg.engine.result import StepResult
 from thalweg.engine.state import Scope
 from thalweg.runs.checkpoints import Checkpoints
-from thalweg.runs.sharded_rows import MARK
+from thalweg.runs.sharded_rows import ROWS_KEY
 from thalweg.runs.writer import BackgroundWriter
 from thalweg.training.checkpoint_schedule import CheckpointSchedule
 from thalweg.training.job import Job
@@ -65,7 +65,7 @@ class Checkpointer:
             return
         state = registry.state_dict(Scope.CHECKPOINT if job.ranks.is_rank_zero else Scope.PER_RANK)
         if job.shards:
-            state = registry.map_rows(lambda rows: {MARK: rows}, state)
+            state = registry.map_rows(lambda rows: {ROWS_KEY: rows}, state)
         self._writer.submit(self._write, (job.engine.steps, state))
         self._saved_step = job.engine.steps
         self._schedule.restart()

@@ -1,4 +1,4 @@
-"""The Hessian of a borrowed model, as a function from vectors to vectors."""
+"""A model's Hessian as an operator: Hessian-vector products, without forming the matrix."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,12 +15,12 @@ from thalweg.core.checks import check_int, unknown
 from thalweg.core.objective import Loss, Objective
 from thalweg.core.seeding import MAX_SEED, generator_for
 from thalweg.data.eval_data import Data, EvalData, draw_samples
-from thalweg.diagnostics.curvature.graphs import (
+from thalweg.diagnostics.curvature.double_backward import (
     NoCurvatureError,
     NotFiniteError,
     entries_of,
-    explaining_refusals,
     require_second_derivative,
+    translating_autograd_errors,
     twice_differentiable,
     widened,
 )
@@ -32,7 +32,7 @@ _KEPT_ENTRIES = 2**27  # of the tensors in the graphs that are kept between prod
 
 
 class Hessian:
-    """Of the weighted mean loss, with respect to the trainable parameters. See `hessian_of`.
+    """The Hessian of the weighted mean loss in the trainable parameters. See `hessian_of`.
 
     Attributes:
         size: The number of rows.
@@ -53,7 +53,7 @@ class Hessian:
         self.samples = 0
         self._weights: list[float] = []
         self._kept: list[dict[int, Tensor]] = []
-        self._look_through()
+        self._first_pass()
 
     def __call__(self, vector: Tensor) -> Tensor:
         """Multiply a flat vector (Pearlmutter, 1994)."""
@@ -118,8 +118,8 @@ class Hessian:
                 raise ValueError(f"The vector moves {name!r}, which is frozen. Leave it out.")
         return flat
 
-    def _look_through(self) -> None:
-        """Weigh the batches, and keep the first graphs: each halves its share of a product."""
+    def _first_pass(self) -> None:
+        """Find each batch's weight, and cache the first graphs, which halves their cost later."""
         entries = 0
         for position, batch in enumerate(self._batches):
             self.samples += sample_count(batch) or 1
@@ -160,7 +160,7 @@ class Hessian:
     def _differentiate(
         self, outputs: list[Tensor], along: list[Tensor] | None, **options: Any
     ) -> dict[int, Tensor]:
-        with explaining_refusals():
+        with translating_autograd_errors():
             found = torch.autograd.grad(
                 outputs, self._parameters, along, allow_unused=True, **options
             )
@@ -171,7 +171,7 @@ class Hessian:
 def hessian_of(
     model: nn.Module, loss: Loss, data: Data, samples: int | None, seed: int, devices: Devices
 ) -> Iterator[Hessian]:
-    """Borrow `model` in eval mode, and give it back with its weights and the random streams."""
+    """Yield the Hessian in eval mode, then restore the model's state and the random streams."""
     model = models.unwrap(models.require_module(model))
     objective = Objective(loss, "validate")
     seed = check_int("seed", seed, least=0, most=MAX_SEED)

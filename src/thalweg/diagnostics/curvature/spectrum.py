@@ -63,7 +63,7 @@ def spectrum(
     seed: int = 0,
     devices: Devices = None,
 ) -> Spectrum:
-    """Survey the Hessian of `sharpness`: its top and lowest eigenvalues, trace and density.
+    """Summarise the Hessian of `sharpness`: its top and lowest eigenvalues, trace and density.
 
     The density is by stochastic Lanczos quadrature (Ghorbani et al., 2019). For a model of up to
     64 parameters, everything is exact.
@@ -72,7 +72,7 @@ def spectrum(
         k: How many top eigenvalues, if the model has that many.
         vectors: Random vectors for the trace, at one product each.
         quadratures: Random vectors for the density, at `nodes` products each.
-        nodes: Of each quadrature. More resolve finer detail.
+        nodes: The number of nodes in each quadrature. More resolve finer detail.
         tolerance: Of the eigenvalues at both ends, as in `sharpness`.
 
     Example:
@@ -141,15 +141,15 @@ def _quadrature(hessian: Hessian, number: int, steps: int) -> tuple[Floats, Floa
     """
     current = _signs(hessian, "density", number) / math.sqrt(hessian.size)
     previous = torch.zeros_like(current)
-    diagonal, beside = [], [0.0]
+    diagonal, off_diagonal = [], [0.0]
     for _ in range(min(steps, hessian.size)):
-        following = hessian(current).sub_(previous, alpha=beside[-1])
+        following = hessian(current).sub_(previous, alpha=off_diagonal[-1])
         diagonal.append(float((following * current).sum()))
-        beside.append(float(following.sub_(current, alpha=diagonal[-1]).norm()))
-        if beside[-1] <= torch.finfo(hessian.dtype).eps * hessian.scale:
+        off_diagonal.append(float(following.sub_(current, alpha=diagonal[-1]).norm()))
+        if off_diagonal[-1] <= torch.finfo(hessian.dtype).eps * hessian.scale:
             break  # the vector has met every eigenvalue that it can
-        previous, current = current, following.div_(beside[-1])
-    places, rotation = eigh_tridiagonal(np.array(diagonal), np.array(beside[1:-1]))
+        previous, current = current, following.div_(off_diagonal[-1])
+    places, rotation = eigh_tridiagonal(np.array(diagonal), np.array(off_diagonal[1:-1]))
     return places, np.square(rotation[0])
 
 

@@ -1,4 +1,4 @@
-"""The arguments that planes and lines share, checked."""
+"""The keyword arguments that `landscape` and `line` share, and their checks."""
 
 import math
 import numbers
@@ -11,7 +11,7 @@ import numpy as np
 
 from thalweg.core.checks import check_bool, check_int, check_nonnegative, known_name
 from thalweg.core.seeding import MAX_SEED
-from thalweg.diagnostics.landscape.readings import Floats
+from thalweg.diagnostics.landscape.point_results import Floats
 from thalweg.parallel.devices import Devices
 
 Range = tuple[float, float]

@@ -1,6 +1,5 @@
-"""`trackers/index.json`: where a run is mirrored. How far a mirror got, only it can say."""
+"""`trackers/index.json`: a run's trackers. Only a tracker knows how much it has received."""
 
-import hashlib
 import json
 import uuid
 from collections.abc import Iterator
@@ -13,11 +12,12 @@ from filelock import FileLock
 
 from thalweg.core import files
 from thalweg.core.checks import too_new
+from thalweg.runs.trackers.names import digest
 from thalweg.runs.trackers.settings import Tracker, place_of, tracker_at
 
 FORMAT = 1
 _FILE = Path("trackers", "index.json")
-_PATIENCE = 30.0  # seconds, for a lock that is held during one small write
+_LOCK_TIMEOUT = 30.0  # seconds, for a lock that is held during one small write
 
 # The trackers that this process was given, with the credentials that the file leaves out.
 _given: dict[str, Tracker] = {}
@@ -85,8 +85,8 @@ def note(run: Path, tracker: Tracker, *, pending: bool) -> None:
         index.trackers = list(entries.values())
 
 
-def fall_behind(run: Path) -> None:
-    """Record that training starts, which leaves behind also the mirrors that it is not given."""
+def mark_pending(run: Path) -> None:
+    """Mark all the run's trackers as incomplete when training starts, also those not given now."""
     if (run / _FILE).exists():
         with _editing(run) as index:
             index.trackers = [replace(entry, pending=True) for entry in index.trackers]
@@ -100,7 +100,7 @@ def sending_lock(run: Path, tracker: Tracker) -> FileLock:
 @contextmanager
 def _editing(run: Path) -> Iterator[Index]:
     (run / _FILE.parent).mkdir(exist_ok=True)
-    with FileLock(run / _FILE.parent / ".lock", timeout=_PATIENCE):
+    with FileLock(run / _FILE.parent / ".lock", timeout=_LOCK_TIMEOUT):
         index = read(run)
         before = asdict(index) if (run / _FILE).exists() else None
         yield index
@@ -118,4 +118,4 @@ def _entry(item: dict[str, Any]) -> Entry:
 
 
 def _key(place: dict[str, str]) -> str:
-    return hashlib.sha256(json.dumps(place, sort_keys=True).encode()).hexdigest()[:12]
+    return digest(place)[:12]
