@@ -1,9 +1,13 @@
 import pytest
 import torch
-from support.jobs import reference
+from hypothesis import given
+from hypothesis import strategies as st
+from support.jobs import assert_same_bits, reference
 from torch import nn
 
 import thalweg as tw
+from thalweg.core.norms import global_norm
+from thalweg.engine.clipping import clip_on_device
 
 REFERENCE = reference("clipping")
 
@@ -48,3 +52,26 @@ def test_clamping_does_not_hide_an_overflow():
     model, recipe = nn.Linear(1, 1), tw.Recipe(steps=1, clip=tw.Clip(1, by="value"))
     engine = tw.Engine(model, lambda m, b: (m.bias - m.bias.data).sqrt().sum(), recipe)
     assert engine.step(torch.ones(1)).skipped
+
+
+@given(
+    seed=st.integers(0, 999),
+    limit=st.floats(1e-3, 30),
+    by=st.sampled_from(["global_norm", "tensor_norm", "value"]),
+    dtype=st.sampled_from([torch.float32, torch.float64, torch.bfloat16]),
+    halted=st.booleans(),
+)
+def test_clipping_on_the_device_has_the_hosts_bits_or_changes_nothing(
+    seed, limit, by, dtype, halted
+):
+    torch.manual_seed(seed)
+    weights = [torch.zeros(size, dtype=dtype) for size in (1, 7, 90)]
+    for weight in weights:
+        weight.grad = torch.randn_like(weight)
+    if halted:
+        weights[1].grad[:2] = torch.tensor([torch.nan, torch.inf])
+    grads, clip = [weight.grad.clone() for weight in weights], tw.Clip(limit, by=by)
+    if not halted:
+        clip(weights)
+    clip_on_device(clip, grads, global_norm(grads), unless=torch.tensor(halted))
+    assert_same_bits(grads, [weight.grad for weight in weights])

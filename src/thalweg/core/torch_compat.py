@@ -213,7 +213,7 @@ def is_compiler_error(error: Exception) -> bool:
 
 
 def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    """Compile with Inductor, for eager mode's random numbers. The fallback runs `graph` as it is."""
+    """Compile with Inductor, keeping eager random numbers. The fallback runs `graph` as it is."""
     module = _module("torch._inductor.compile_fx")
     if (compile_fx := getattr(module, "compile_fx", None)) is None:
         return graph
