@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from support import stateful_job
 from support.ranks import on_ranks
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -63,6 +64,32 @@ def test_the_killed_run_resumes_to_the_finished_ones_result(finished):
     # To rounding, as this may be another CPU. A bias before BatchNorm follows nothing else.
     np.testing.assert_allclose(run.history["train/loss"], finished.history["train/loss"], rtol=1e-4)
     torch.testing.assert_close(run.model[3].weight, finished.model[3].weight, rtol=0, atol=1e-4)
+
+
+def test_a_killed_run_resumes_with_every_kind_of_state():
+    shutil.copytree(STORED.with_name("format-1-all-state"), "runs")
+    (path,) = Path("runs").iterdir()
+    # The job has code of its own, so under another Python's bytecode its run must be named.
+    run = stateful_job.fit(resume=sys.version_info[:2] == (3, 11) or path)
+    assert (run.id, run.steps_trained) == (path.name, 10)
+
+    # Steps 18 to 27, as the release made them in an unbroken run. Patience ends it there.
+    resumed = {name: column[17:] for name, column in run.history.items()}
+    assert resumed["step"][resumed["skipped"]].tolist() == [20, 23]
+    assert resumed["loss_scale"].tolist() == [2**10] * 2 + [2**20] + [2**10] * 7
+    assert resumed["rolled_back_to"][resumed["step"] == 23] == 13
+    assert resumed["train/batches"].tolist() == [17, 18, 19, 19, 20, 21, 21, 22, 23, 24]
+    assert resumed["val/loss"][-1] == pytest.approx(26.898, rel=2e-3)
+    assert run.model[1].num_batches_tracked == 2  # the best weights are those of the first epoch
+
+    # To the rounding of float16, as this may be another CPU.
+    unbroken = stateful_job.fit(root="unbroken")
+    np.testing.assert_allclose(run.history["lr"], unbroken.history["lr"], rtol=1e-12)
+    for name in ("train/loss", "grad_norm", "val/loss"):
+        np.testing.assert_allclose(run.history[name], unbroken.history[name], rtol=1e-2)
+    torch.testing.assert_close(
+        run.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=2e-3
+    )
 
 
 @pytest.fixture
