@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DEVICE := cuda
 
-.PHONY: install demo test lint package reference compatibility
+.PHONY: install demo test lint package reference compatibility gpu-test gpu-bench
 
 install: .venv/.installed
 
@@ -32,3 +33,11 @@ reference: install
 
 compatibility: install
 	$(BIN)/python benchmarks/compatibility.py $(ARGS)
+
+# Most of the time goes to compiling, so several processes share the card. Passed tests leave no checkpoints.
+gpu-test: install
+	$(BIN)/pytest -m gpu --device=$(DEVICE) --numprocesses auto --maxprocesses 8 --dist worksteal \
+		-o tmp_path_retention_policy=failed $(ARGS)
+
+gpu-bench: install
+	$(BIN)/python benchmarks/gpu.py --device $(DEVICE) $(ARGS)

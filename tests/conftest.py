@@ -9,6 +9,8 @@ from support.processes import Script
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["MPLBACKEND"] = "agg"
+# Read at a process's first matrix product on CUDA, which may be in a test's own loop.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 # The suite runs on two workers, and bits are compared between processes.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
@@ -42,6 +44,31 @@ def script(tmp_path):
     return write
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=["cuda", "cpu"],
+        help="cuda: fail without a card, rather than skip. cpu: run tests/gpu on tiny models.",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("device") == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError(
+            f"torch {torch.__version__} finds no CUDA device, so the GPU tests cannot run. "
+            "To try their logic without one, use `make gpu-test DEVICE=cpu`."
+        )
+
+
+@pytest.fixture
+def device(request):
+    """The device of a test that is marked `gpu`, but whose logic also holds on the CPU."""
+    return torch.device("cpu" if request.config.getoption("device") == "cpu" else "cuda:0")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if not item.get_closest_marker("gpu"):
+        return
+    on_cpu = item.config.getoption("device") == "cpu"
+    if not ("device" in item.fixturenames if on_cpu else torch.cuda.is_available()):
         pytest.skip("needs a CUDA device")
