@@ -85,6 +85,8 @@ def test_a_compiled_run_takes_a_shorter_last_batch(device, caplog):
         assert notices(caplog, "batch|batches|shapes?")
 
 
+# At a graph break torch.compile hides this warning of its own, unless warnings are errors.
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor:UserWarning")
 def test_a_compiled_run_takes_a_loss_that_reads_a_value(device, caplog):
     def branching(model, batch):
         return cross_entropy(model, batch) * (2 if batch[1][0].item() % 2 else 1)
