@@ -9,6 +9,7 @@ import tomllib
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+import grimp
 import pytest
 
 import thalweg as tw
@@ -41,6 +42,21 @@ def test_the_source_imports_what_is_declared_and_an_extra_only_in_its_own_file()
             assert providers, f"{path} imports {module}, which is not a dependency"
             used |= providers
     assert not names_of(PROJECT["dependencies"]) - used
+
+
+def test_core_holds_only_what_three_packages_use():
+    graph = grimp.build_graph("thalweg", cache_dir=None)
+
+    def users(module):
+        """The packages that import it, directly or through other modules of core."""
+        inside = {module, *graph.find_descendants(module)}
+        importers = set().union(*map(graph.find_modules_that_directly_import, inside)) - inside
+        names = [name.split(".") for name in importers if name != "thalweg"]
+        through_core = (users(".".join(name[:3])) for name in names if name[1] == "core")
+        return {name[1] for name in names if name[1] != "core"}.union(*through_core)
+
+    found = {module: users(module) for module in graph.find_children("thalweg.core")}
+    assert {module: packages for module, packages in found.items() if len(packages) < 3} == {}
 
 
 def test_the_version_is_the_projects():

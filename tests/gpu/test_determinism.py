@@ -8,6 +8,7 @@ from support.jobs import assert_same_bits
 from torch import nn
 
 import thalweg as tw
+from thalweg.runs.record import Record
 
 pytestmark = pytest.mark.gpu
 
@@ -79,15 +80,16 @@ def test_a_run_is_exact_unless_it_names_a_nondeterministic_operation(
     for view in run, tw.Run.open(run.path):
         if device.type in devices:
             assert not view.exact
-            assert any(operation in name for name in view.record.nondeterministic)
+            assert any(operation in name for name in Record.read(view.path).nondeterministic)
         else:
-            assert (view.exact, view.record.nondeterministic) == (True, [])
+            assert (view.exact, Record.read(view.path).nondeterministic) == (True, [])
 
 
 @pytest.mark.parametrize("options", [{}, {"deterministic": False}], ids=["default", "off"])
 def test_a_run_is_exact_in_strict_mode_which_can_be_switched_off(device, options):
     modes = set()
-    hooks = [lambda result: modes.add(torch.get_deterministic_debug_mode())]
-    run = fit_around(nn.ReLU(), device, hooks=hooks, **options)
+    layer = nn.ReLU()
+    layer.register_full_backward_hook(lambda *_: modes.add(torch.get_deterministic_debug_mode()))
+    run = fit_around(layer, device, **options)
     assert (modes, run.exact) == (({0}, False) if options else ({2}, True))
     assert not torch.are_deterministic_algorithms_enabled()

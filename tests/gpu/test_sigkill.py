@@ -12,6 +12,8 @@ from support.gpu import PRECISIONS, SMALL, eager_and_compiled
 from support.jobs import assert_same_bits, only_run
 from support.processes import SCRIPTS, Script
 
+from thalweg.runs.record import Record
+
 pytestmark = pytest.mark.gpu
 
 
@@ -65,7 +67,7 @@ def test_a_killed_segmenter_is_exact_or_names_the_operations_that_are_not(device
     if resumed.exact:
         assert_same_run(resumed, unbroken)
     else:
-        assert resumed.record.nondeterministic
-        assert set(resumed.record.nondeterministic) == set(unbroken.record.nondeterministic)
+        named = [set(Record.read(run.path).nondeterministic) for run in (resumed, unbroken)]
+        assert named[0] == named[1] != set()
         losses = (run.history["train/loss"] for run in (resumed, unbroken))
         np.testing.assert_allclose(*losses, rtol=1e-2)

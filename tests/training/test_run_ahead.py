@@ -1,6 +1,7 @@
 """Steps that are queued ahead, as on a GPU, give the results of steps that are waited for."""
 
 import copy
+import dataclasses
 import math
 import signal
 import tempfile
@@ -59,7 +60,7 @@ def outcome(recipe, faults, **options):
         run = fit(noisy_net, noisy_loss, faulty(faults), recipe, root=root, **options)
         history = {name: run.history[name] for name in run.history if name != "seconds"}
         snapshots = {step: load_file(path) for step, path in run.snapshots.items()}
-        layers = {name: vars(layer) for name, layer in run.layers.items()}
+        layers = {name: dataclasses.asdict(layer) for name, layer in run.layers.items()}
         return run.model.state_dict(), snapshots, history, layers
 
 

@@ -84,11 +84,10 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 
 def multiply_(tensors: list[Tensor], factor: float | Tensor) -> None:
-    """Multiply in place. A float64 scalar tensor gives the bits that its value as a float would."""
-    if isinstance(factor, Tensor) and all(tensor.dtype is torch.float32 for tensor in tensors):
-        factor = factor.float()  # CUDA needs one dtype to multiply them all in one kernel
-    if tensors:
-        foreach.mul_(tensors, factor)
+    """Multiply in place by a number or a scalar tensor, either rounded to each tensor's dtype."""
+    for dtype in {tensor.dtype for tensor in tensors}:
+        alike = [tensor for tensor in tensors if tensor.dtype is dtype]
+        foreach.mul_(alike, factor.to(dtype) if isinstance(factor, Tensor) else factor)
 
 
 def densify(parameters: Iterable[Tensor]) -> None:

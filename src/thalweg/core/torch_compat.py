@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 COMPILED_CHILD = "_orig_mod"  # the name under which `torch.compile` holds the module that it wraps
+WRAPPED_CHILDREN = (COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets
 EXTRA_STATE = "_extra_state"  # ends the key of a module's extra state in its `state_dict`
 LOADER_ITERATION = ("__iter__", "_get_iterator")  # what a DataLoader with its own order overrides
@@ -210,6 +211,11 @@ def is_compiler_code(filename: str) -> bool:
 def is_compiler_error(error: Exception) -> bool:
     """Tell whether `torch.compile` has failed, and not the code that it was running."""
     return type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
+
+
+def is_graph_break(error: Exception) -> bool:
+    """Tell whether `torch.compile` has failed at Python code that it cannot put into a graph."""
+    return any(kind.__name__ in ("Unsupported", "UserError") for kind in type(error).__mro__)
 
 
 def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:

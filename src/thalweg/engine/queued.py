@@ -4,14 +4,15 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from thalweg.core.batches import to_device
 from thalweg.core.notices import warn
 from thalweg.core.objective import Loss
-from thalweg.core.scores import gathered, mean_loss
+from thalweg.core.scores import Score, gathered, mean_loss
 from thalweg.core.seeding import RNGState
 from thalweg.engine.amp.scalers import steps_at_this_scale
 from thalweg.engine.attempt import Attempt, untouched_copy
@@ -23,6 +24,8 @@ from thalweg.engine.result import Overflow, StepResult
 from thalweg.engine.state import ForwardSnapshot
 from thalweg.engine.strategies.sharded_model import ShardedModel
 from thalweg.parallel.context import DistContext
+
+T = TypeVar("T")
 
 # How many steps may still be running when the host loads the next one's batches, by kind of device.
 LOOKAHEAD = {"cuda": 2}
@@ -98,32 +101,36 @@ class QueuedEngine(Engine):
 
     def trial(self, batch: Any) -> float:
         """Return the first batch's loss, with a step's checks and some more, but change nothing."""
-        strategy, ranks, determinism = self._strategy, self._ranks, self._determinism
+        ranks, determinism = self._ranks, self._determinism
         if self._compiler:
             self._compiler.expect(batch)
         self._seed(0)
-        with ForwardSnapshot(self._state).revisited(), determinism.listing():
-            with strategy.computing():
-                if (score := strategy.forward(batch)).weight > 0:
-                    strategy.scaled_loss(score)
-                external_params = strategy.external_params(score)
-                # Ranks cannot start a step again, so they find out now what strict mode refuses.
-                if ranks.size > 1:
-                    strategy.backward(score)
-            if ranks.size > 1:
-                strategy.discard(batch)
-        determinism.relax(
-            [cause for causes in ranks.gather(determinism.causes) for cause in causes]
-        )
+        if ranks.size == 1:
+            score, external_params = self._strictly(self._trial_pass, [batch], step=0, copy=True)
+        else:  # ranks cannot start a step again, so they find out now what strict mode would refuse
+            with determinism.listing():
+                score, external_params = self._trial_pass([batch])
+            determinism.relax(chain(*ranks.gather([*determinism.causes])))
         if external_params:
             warn(
                 f"The loss depends on {len(external_params)} trainable parameters outside the "
                 "model, which will not be trained. Make them part of the model, or call "
                 "requires_grad_(False) on them."
             )
-        if ranks.size == 1:
-            return float(score.loss.detach())
-        return mean_loss(gathered([score.detach()], ranks.gather))
+        return float(score.loss) if ranks.size == 1 else mean_loss(gathered([score], ranks.gather))
+
+    def _trial_pass(self, batches: Sequence[Any]) -> tuple[Score, set[Tensor]]:
+        strategy, differentiates = self._strategy, self._ranks.size > 1
+        with ForwardSnapshot(self._state).revisited():
+            with strategy.computing():
+                if (score := strategy.forward(batches[0])).weight > 0:
+                    strategy.scaled_loss(score)
+                external_params = strategy.external_params(score)
+                if differentiates:
+                    strategy.backward(score)
+            if differentiates:
+                strategy.discard(batches[0])
+        return score.detach(), external_params
 
     def _results(self, *, leave: int) -> Iterator[StepResult]:
         """Launch the waiting steps, and finish all but the last `leave` that are running."""
@@ -160,12 +167,22 @@ class QueuedEngine(Engine):
         self._step_rng.seed(self.recipe.seed, "step", step, *self._ranks.salt)
 
     def _launch(self, batches: Sequence[Any], *, ahead: int = 0, **options: Any) -> Attempt:
-        """Launch in strict mode. If that refuses an operation, relax it and launch again."""
-        kept = batches if self._has_launched else untouched_copy(batches, self._device)
-        self._has_launched = True
+        launch = partial(super()._launch, ahead=ahead, **options)
+        is_first, self._has_launched = not self._has_launched, True
+        return self._strictly(launch, batches, step=self.steps + ahead, copy=is_first)
+
+    def _strictly(
+        self, passes: Callable[[Sequence[Any]], T], batches: Sequence[Any], *, step: int, copy: bool
+    ) -> T:
+        """Run a step's passes in strict mode. If that refuses an operation, relax it and retry.
+
+        Args:
+            copy: Keep the batches as they are for the retry, in case the loss changes them.
+        """
+        kept = untouched_copy(batches, self._device) if copy else batches
         try:
             with self._determinism.strict():
-                return super()._launch(batches, ahead=ahead, **options)
+                return passes(batches)
         except RuntimeError as error:
             if (operation := self._determinism.operation_behind(error)) is None:
                 raise
@@ -175,8 +192,8 @@ class QueuedEngine(Engine):
                     "so the ranks are in strict mode. Go on with fit(..., deterministic=False)."
                 ) from error
         self._determinism.relax([operation])
-        self._seed(self.steps + ahead)
-        return super()._launch(kept, ahead=ahead, **options)
+        self._seed(step)
+        return passes(kept)
 
     def _update(self, attempt: Attempt, grad_norm: float, loss: float) -> Overflow | None:
         with self._determinism.strict() if self._searches else nullcontext():

@@ -12,12 +12,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from thalweg.core import models
+from thalweg.core.torch_compat import EXTRA_STATE, WRAPPED_CHILDREN
 from thalweg.weights.formats import Entry, OnDisk, entries_in, tensors_in
 
 Checkpoint = str | os.PathLike[str] | Mapping[str, Any]
 
 # Parts of a name that wrappers put in at any depth, and those that usually lead to the model.
-_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}
+_WRAPPERS = {*WRAPPED_CHILDREN, "_forward_module"}  # the last is Lightning's
 _USUAL = {"", "state_dict", "model_state_dict", "model_state", "state", "model", "module", "net"}
 _HINT = "Is it this model's?"
 
@@ -70,9 +71,9 @@ def read_weights(source: Checkpoint, model: nn.Module, label: str) -> Weights:
         origin, entries = label, dict(tensors_in(source))
     else:
         raise TypeError(f"{label} must be a state dict or a path, got {type(source).__name__}.")
-    entries = {_bare(name): one for name, one in entries.items() if "_extra_state" not in name}
+    entries = {_bare(name): one for name, one in entries.items() if EXTRA_STATE not in name}
     state = tensors_in(models.unwrap(model).state_dict(keep_vars=True))
-    own = {_bare(name): tensor for name, tensor in state if "_extra_state" not in name}
+    own = {_bare(name): tensor for name, tensor in state if EXTRA_STATE not in name}
     buffers, parameters = models.buffers_of(model), models.parameters_of(model)
     own |= {_bare(name): buffer for name, buffer in buffers.items()}  # some were once persistent
     if entries.keys() - own.keys():

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from thalweg.core import torch_compat
 from thalweg.core.batches import map_leaves
-from thalweg.core.models import device_of
+from thalweg.core.models import autograd_nodes, device_of
 
 _HALF = (torch.float16, torch.bfloat16)
 _AUTOGRAD_ERRORS = ("derivative for", "differentiate twice", "use_reentrant", "double backward")
@@ -72,7 +72,7 @@ def translating_autograd_errors() -> Iterator[None]:
 
 def require_second_derivative(gradient: Iterable[Tensor]) -> None:
     """Refuse a `once_differentiable` function, which `autograd.grad` passes over in silence."""
-    if any(node.name() == "torch::autograd::Error" for node in _nodes(gradient)):
+    if any(node.name() == "torch::autograd::Error" for node in autograd_nodes(gradient)):
         raise NoCurvatureError(
             "The loss uses an autograd.Function that is marked once_differentiable. Measure a "
             "version of the model that is written in ordinary torch operations."
@@ -81,17 +81,8 @@ def require_second_derivative(gradient: Iterable[Tensor]) -> None:
 
 def entries_of(gradient: Iterable[Tensor]) -> int:
     """Count the entries of every tensor in an autograd graph: a bound on what it keeps alive."""
-    return sum(sum(map(math.prod, torch_compat.gradient_shapes(node))) for node in _nodes(gradient))
-
-
-def _nodes(tensors: Iterable[Tensor]) -> set[Any]:
-    seen: set[Any] = set()
-    waiting = [tensor.grad_fn for tensor in tensors]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting.extend(following for following, _ in node.next_functions)
-    return seen
+    nodes = autograd_nodes(gradient)
+    return sum(sum(map(math.prod, torch_compat.gradient_shapes(node))) for node in nodes)
 
 
 def _set_temporarily(stack: ExitStack, owner: object, name: str, value: object) -> None:

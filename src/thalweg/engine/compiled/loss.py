@@ -17,6 +17,10 @@ class _Probed(BaseException):
     """Carries the compiled graph and its inputs out of a call, in place of running it."""
 
 
+class _SwitchedOffError(Exception):
+    """Torch has declined to compile, as it does under `TORCH_COMPILE_DISABLE=1`."""
+
+
 class LossCompiler:
     """Compiles for the shapes of the first batch, and leaves steps with other shapes to eager mode.
 
@@ -98,6 +102,8 @@ class LossCompiler:
             try:
                 with torch_compat.compiling_backward_at_once():
                     result = self._compiled(function, args, kwargs)
+            except _SwitchedOffError:
+                self.give_up("torch.compile is switched off")
             except Exception as error:
                 if not torch_compat.is_compiler_error(error):
                     raise
@@ -127,6 +133,8 @@ def _compile(probing: list[bool]) -> Callable[..., Any]:
 
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not torch.compiler.is_compiling():  # torch would raise too, but only after the call
+        raise _SwitchedOffError
     return function(*args, **kwargs)
 
 
@@ -136,4 +144,7 @@ def _shapes_of(batch: Any) -> list[str]:
 
 def _reason(error: Exception) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return f"torch.compile raised {type(error).__name__}: {' '.join(lines[:2]).rstrip('.')}"
+    what = "the loss has a graph break"
+    if not torch_compat.is_graph_break(error):
+        what = f"torch.compile raised {type(error).__name__}"
+    return f"{what}: {'. '.join(line.rstrip('.') for line in lines[:2])}"

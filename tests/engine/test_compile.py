@@ -1,0 +1,309 @@
+"""`Recipe(compile=True)`. Most tests trace with torch's compiler but skip its slow C++ stage."""
+
+import dataclasses
+import json
+import math
+import signal
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.jobs import Stop, assert_same_bits, fit, loader, loss, mlp, noisy_net, samples, stop_at
+from support.ranks import on_ranks
+from support.recorder import Recorder
+from torch import nn
+
+import thalweg as tw
+from thalweg.core import torch_compat
+from thalweg.core.fingerprint import fingerprint
+from thalweg.engine import queued
+from thalweg.engine.compiled import graphed
+
+TESTS = str(Path(__file__).parents[1])
+COMPILED = tw.Recipe(epochs=2, lr=0.05, compile=True)
+EAGER = dataclasses.replace(COMPILED, compile=False)
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """Run traced graphs with eager kernels, and return a mock that is called at each run."""
+    ran = mock.Mock()
+
+    def compile_graph(graph, inputs):
+        return lambda *inputs: (ran(), graph(*inputs))[1]
+
+    monkeypatch.setattr(torch_compat, "inductor", compile_graph)
+    return ran
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = noisy_net()
+
+    def forward(self, x, y):
+        return {"loss": F.cross_entropy(self.net(x), y)}
+
+
+@pytest.mark.parametrize(
+    ("model", "objective", "collate"),
+    [
+        (noisy_net, loss, None),
+        (noisy_net, "softmax_cross_entropy", None),
+        (
+            Classifier,
+            None,
+            lambda rows: dict(zip("xy", torch.utils.data.default_collate(rows), strict=True)),
+        ),
+    ],
+    ids=["function", "name", "model"],
+)
+def test_each_form_of_loss_is_compiled_for_training_alone(runs, model, objective, collate):
+    job = model, objective, loader(collate_fn=collate)
+    compiled = fit(*job, COMPILED, root="compiled", val=job[2])
+    assert runs.call_count == compiled.steps_trained == 10
+    assert_same_bits(compiled.model, fit(*job, EAGER).model)
+
+
+def test_a_shorter_last_batch_runs_in_eager_mode_with_one_notice(runs, capsys):
+    run = fit(train=loader(43), recipe=COMPILED, root="compiled")
+    assert capsys.readouterr().err.count("float32[3, 6]") == 1
+    assert (runs.call_count, run.exact) == (10, True)
+    assert_same_bits(run.model, fit(train=loader(43), recipe=EAGER).model)
+
+
+def test_a_run_that_resumes_at_a_shorter_batch_compiles_the_same_steps(runs):
+    with pytest.raises(Stop):
+        fit(train=loader(43), recipe=COMPILED, checkpoint_every=5, hooks=[stop_at(6)])
+    assert fit(train=loader(43), recipe=COMPILED).steps_trained == 7
+    assert runs.call_count == 10
+
+
+def test_so_does_an_own_loop(runs):
+    first, second = (tw.Engine(mlp, loss, COMPILED) for _ in range(2))
+    first.step(samples(8))
+    second.load_state_dict(first.state_dict())
+    second.step(samples(3))
+    assert runs.call_count == 1
+    second.step(samples(8))
+    assert runs.call_count == 2
+
+
+def test_a_graph_break_is_named_and_gives_the_eager_result(runs, capsys):
+    def branching(model, batch):
+        value = loss(model, batch)["loss"]
+        return value * 2 if value > 1 else value
+
+    run = fit(noisy_net, branching, recipe=COMPILED, root="compiled")
+    assert capsys.readouterr().err.count("graph break: Data-dependent branching") == 1
+    assert (runs.call_count, run.exact) == (0, True)
+    assert_same_bits(run.model, fit(noisy_net, branching, recipe=EAGER).model)
+
+
+def test_a_compiler_that_is_switched_off_is_named(runs, capsys):
+    with torch.compiler.set_stance("force_eager"):
+        run = fit(noisy_net, recipe=COMPILED, root="compiled")
+    assert "torch.compile is switched off" in capsys.readouterr().err
+    assert_same_bits(run.model, fit(noisy_net, recipe=EAGER).model)
+
+
+class Annealing(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) / self.calls
+
+
+def test_a_model_that_keeps_needing_new_kernels_falls_back_and_is_not_exact(runs, capsys):
+    job = lambda: Annealing(6, 3), loss, loader(56)
+    run = fit(*job, COMPILED, root="compiled")
+    assert "falls back to eager mode" in capsys.readouterr().err
+    assert 0 < runs.call_count < 14
+    assert not run.exact
+    assert_same_bits(run.model, fit(*job, EAGER).model)
+
+
+@pytest.mark.parametrize(
+    ("setting", "name"),
+    [
+        ({"precision": tw.amp.Precision("O2", "bfloat16")}, "a precision level"),
+        ({"scaler": "group", "scaler_args": {"groups": ["0", "2"]}}, "the group scaler"),
+        ({"boost": tw.boost.Boost(grad_freeze=tw.boost.Freeze(plans=1))}, "grad_freeze"),
+        (
+            {"optimizer": "dpsgd", "optimizer_args": {"l2_norm_clip": 1, "noise_multiplier": 1}},
+            "dpsgd",
+        ),
+    ],
+)
+def test_a_setting_that_cannot_be_compiled_is_named(runs, capsys, setting, name):
+    assert fit(recipe=dataclasses.replace(COMPILED, **setting)).steps_trained == 10
+    assert f"does not work with {name}" in capsys.readouterr().err
+    assert runs.call_count == 0
+
+
+def test_the_users_own_error_is_raised_as_it_is(runs):
+    engine = tw.Engine(mlp, loss, COMPILED)
+    with pytest.raises(RuntimeError, match="mat1 and mat2 shapes cannot be multiplied"):
+        engine.step((torch.ones(8, 5), samples(8)[1]))
+
+
+def test_a_bad_step_leaves_no_trace_and_names_its_layer(runs):
+    engine = tw.Engine(noisy_net, loss, COMPILED)
+    result = engine.step((samples(8)[0] * 1e25, samples(8)[1]))
+    assert (result.skipped, result.culprit, runs.call_count) == (True, "1", 1)
+    assert_same_bits(engine.model, tw.Engine(noisy_net, loss, EAGER).model)
+
+
+def test_compiling_is_no_part_of_the_job_and_a_change_is_announced(runs, capsys):
+    assert fingerprint(COMPILED, "recipe").digest == fingerprint(EAGER, "recipe").digest
+    with pytest.raises(Stop):
+        fit(recipe=EAGER, checkpoint_every=2, hooks=[stop_at(5)])
+    run = fit(recipe=COMPILED)
+    assert (run.steps_trained, run.recipe["compile"]) == (6, True)
+    assert "and compile=True, so the bits may differ" in capsys.readouterr().err
+    assert fit(recipe=EAGER).steps_trained == 0
+    assert "It was trained with compile=True" in capsys.readouterr().err
+
+
+def test_two_ranks_compile():
+    def train():
+        with mock.patch.object(torch_compat, "inductor", side_effect=lambda g, _: g) as compiles:
+            compiled = fit(noisy_net, recipe=COMPILED, root="compiled")
+        assert_same_bits(compiled.model, fit(noisy_net, recipe=EAGER).model)
+        return compiles.call_count
+
+    assert on_ranks(2, train) == [1, 1]
+
+
+SCRIPT = """
+import json, os, signal, sys, torch
+from support.jobs import fit, loader, noisy_net
+import thalweg as tw
+
+root, kill_at, compile = sys.argv[1], int(sys.argv[2]), sys.argv[3] == "compiled"
+kill = lambda result: result.step == kill_at and os.kill(os.getpid(), signal.SIGKILL)
+recipe = tw.Recipe(epochs=3, optimizer="sgd", lr=0.1, clip=1.0, compile=compile)
+run = fit(noisy_net, train=loader(43), recipe=recipe, root=root, checkpoint_every=1, hooks=[kill])
+print(json.dumps([run.steps_trained, [p.flatten().tolist() for p in run.model.parameters()]]))
+"""
+
+
+def test_inductor_resumes_with_the_same_bits_and_without_a_compiler_falls_back(script, tmp_path):
+    train = script(SCRIPT)
+
+    def trained(*arguments, run=train.run, **environment):
+        ended = run(*arguments, **environment)
+        steps, weights = json.loads(ended.out)
+        return steps, [*map(torch.tensor, weights)], ended.err
+
+    _, eager, _ = trained("eager", 0, "eager")
+    _, unbroken, notices = trained("unbroken", 0, "compiled")
+    assert "falls back" not in notices
+    torch.testing.assert_close(unbroken, eager)
+    train.run("killed", 7, "compiled", code=-signal.SIGKILL)
+    steps, resumed, _ = trained("killed", 0, "compiled")
+    assert steps < 18
+    assert_same_bits(resumed, unbroken)
+
+    bare = {"CXX": "absent", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "PYTHONPATH": TESTS}
+    _, fallen_back, notices = trained(
+        "bare", 0, "compiled", run=train.run_in_new_interpreter, **bare
+    )
+    assert "No working C++ compiler" in notices
+    assert_same_bits(fallen_back, eager)
+
+
+@pytest.fixture
+def graphs(runs, monkeypatch):
+    """Have the CPU capture and replay steps, and run ahead, as a GPU does."""
+    monkeypatch.setitem(graphed.RECORDERS, "cpu", Recorder)
+    monkeypatch.setitem(queued.LOOKAHEAD, "cpu", 2)
+    monkeypatch.setattr(Recorder, "captures", 0)
+    monkeypatch.setattr(Recorder, "replays", 0)
+    return Recorder
+
+
+def with_and_without_replays(monkeypatch, train):
+    replayed = train("replayed")
+    monkeypatch.setattr(graphed, "_WARM_UPS", math.inf)
+    assert_same_bits(replayed, train("run"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "captures"),
+    [
+        ({"schedule": "warmup_cosine", "clip": 0.5}, 1),
+        ({"optimizer": "sgd", "optimizer_args": {"momentum": 0.9}, "accumulate": 2}, 1),
+        ({"scaler": "dynamic", "scaler_args": {"scale": 100, "window": 8}}, 3),
+    ],
+    ids=["adamw", "accumulation", "scale"],
+)
+def test_replays_have_the_bits_of_steps_that_are_run(graphs, monkeypatch, settings, captures):
+    def train(root):
+        data = loader(123)
+        data.dataset.tensors[0][100] = math.nan
+        run = fit(noisy_net, loss, data, dataclasses.replace(COMPILED, **settings), root=root)
+        assert set(run.history["culprit"][run.history["skipped"]]) == {"0"}
+        return run.model.state_dict(), torch.tensor(run.history["train/loss"])
+
+    with_and_without_replays(monkeypatch, train)
+    assert graphs.captures >= captures
+    assert graphs.replays >= 8
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda engine: setattr(engine.model[3], "p", 0.8),
+        lambda engine: engine.model.eval(),
+        lambda engine: engine.model[0].requires_grad_(False),
+        lambda engine: engine.optimizer.param_groups[0].update(weight_decay=0.9),
+        lambda engine: engine.load_state_dict(engine.state_dict()),
+        lambda engine: setattr(engine.model[1], "running_mean", torch.ones(12)),
+    ],
+    ids=["attribute", "mode", "frozen", "optimizer", "loaded", "buffer"],
+)
+def test_a_change_between_steps_is_never_replayed_over(graphs, monkeypatch, change):
+    def train(_):
+        torch.manual_seed(0)
+        engine = tw.Engine(noisy_net, loss, COMPILED)
+        for step in range(14):
+            if step == 7:
+                change(engine)
+            engine.step(samples(8, step))
+        return engine.model.state_dict(), engine.state_dict()["optimizer"]
+
+    with_and_without_replays(monkeypatch, train)
+    assert graphs.captures == 2
+
+
+def hooked():
+    model = mlp()
+    model[0].weight.register_hook(torch.sign)
+    return model
+
+
+def reading(model, batch):
+    return loss(model, batch)["loss"] * batch[0].max().item()
+
+
+@pytest.mark.parametrize(
+    ("model", "objective", "settings", "reason"),
+    [
+        (hooked, loss, {}, "hooks on gradients"),
+        (mlp, reading, {}, "its capture failed"),
+        (mlp, loss, {"optimizer": "lamb"}, "a fused optimizer"),
+    ],
+)
+def test_a_step_that_cannot_be_replayed_says_why(
+    graphs, monkeypatch, capsys, model, objective, settings, reason
+):
+    recipe = dataclasses.replace(COMPILED, **settings)
+    with_and_without_replays(
+        monkeypatch, lambda root: fit(model, objective, None, recipe, root=root).model
+    )
+    assert reason in capsys.readouterr().err
+    assert graphs.replays == 0
