@@ -96,6 +96,8 @@ def test_a_landscape_and_the_curvature_are_the_same(with_and_without):
 
     def measure(_):
         values = tw.landscape(model, loss, loader(), size=5, progress=False).loss
-        return torch.as_tensor(values), torch.as_tensor(tw.sharpness(model, loss, loader()).values)
+        return torch.as_tensor(values), torch.as_tensor(
+            tw.sharpness(model, loss, loader()).eigenvalues
+        )
 
     torch.testing.assert_close(*with_and_without(measure), rtol=1e-4, atol=0)

@@ -73,5 +73,5 @@ def test_clipping_on_the_device_has_the_hosts_bits_or_changes_nothing(
     grads, clip = [weight.grad.clone() for weight in weights], tw.Clip(limit, by=by)
     if not halted:
         clip(weights)
-    clip_on_device(clip, grads, global_norm(grads), unless=torch.tensor(halted))
+    clip_on_device(clip, grads, global_norm(grads), unless=torch.tensor(float(halted)))
     assert_same_bits(grads, [weight.grad for weight in weights])

@@ -98,4 +98,6 @@ def densify(parameters: Iterable[Tensor]) -> None:
 
 
 def _stack(scalars: list[Tensor]) -> Tensor:
-    return torch.stack([s.to(scalars[0].device) for s in scalars]) if scalars else torch.zeros(0)
+    if len({scalar.device for scalar in scalars}) > 1:
+        scalars = [scalar.to(scalars[0].device) for scalar in scalars]
+    return torch.stack(scalars) if scalars else torch.zeros(0)

@@ -102,9 +102,9 @@ def from_ranks(everyone: Iterable[list[HostScore]]) -> list[Score]:
 
 
 def _start_transfer(scalars: list[Tensor], device: torch.device) -> Callable[[], list[float]]:
-    # In one wide dtype, or a count of tokens would be rounded to that of a half-precision loss.
+    # Promoted to one wide dtype, or a count of tokens would be rounded like a 16-bit loss.
     wide = torch.float32 if device.type == "mps" else torch.float64
-    stacked = torch.stack([scalar.to(wide) for scalar in scalars])
+    stacked = torch.stack([scalars[0].to(wide), *scalars[1:]])
     if device.type != "cuda":
         return stacked.tolist
     pinned = stacked.to("cpu", non_blocking=True)

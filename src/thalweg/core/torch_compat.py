@@ -142,6 +142,11 @@ def step_hooks(optimizer: Optimizer) -> list[Any] | None:
     return None if None in tables else [hook for t in tables for hook in (t or {}).values()]
 
 
+def fused_adam_kernel(*, decoupled: bool) -> Callable[..., None] | None:
+    """Return the kernel behind fused Adam or AdamW, or None if only `step` reaches it."""
+    return getattr(torch, "_fused_adamw_" if decoupled else "_fused_adam_", None)
+
+
 def write_count(tensor: Tensor) -> int:
     """Count the in-place writes to a tensor. The fallback reports a write at every call."""
     count = getattr(tensor, "_version", None)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import data
@@ -45,7 +46,7 @@ class Fetcher(WorkerDataset, data.Dataset[Any]):
             return NO_BATCH
         if self._columns is not None:
             tensors, rows = self._columns
-            chosen = rows[torch.as_tensor(indices, dtype=torch.long)]
+            chosen = torch.from_numpy(rows[np.asarray(indices, dtype=np.int64)])
             return [tensor.index_select(0, chosen.to(tensor.device)) for tensor in tensors]
         if key.epoch != self._epoch:  # here, so that it also reaches persistent workers
             self._epoch = key.epoch
@@ -61,14 +62,14 @@ class Fetcher(WorkerDataset, data.Dataset[Any]):
             return self._collate([self._dataset[index] for index in indices])
 
 
-def _columns(dataset: Any) -> tuple[tuple[Tensor, ...], Tensor] | None:
+def _columns(dataset: Any) -> tuple[tuple[Tensor, ...], np.ndarray] | None:
     """Return the tensors behind a dataset and its rows in them, if it is nothing but that.
 
     Indexing each tensor once gives what stacking the samples gives, many times faster.
     """
     if type(dataset) is data.TensorDataset:
         dense = all(tensor.layout is torch.strided for tensor in dataset.tensors)
-        return (dataset.tensors, torch.arange(len(dataset))) if dense else None
+        return (dataset.tensors, np.arange(len(dataset))) if dense else None
     if type(dataset) is data.Subset and (inner := _columns(dataset.dataset)):
-        return inner[0], inner[1][torch.as_tensor(dataset.indices, dtype=torch.long).cpu()]
+        return inner[0], inner[1][torch.as_tensor(dataset.indices, dtype=torch.long).cpu().numpy()]
     return None

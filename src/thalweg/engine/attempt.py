@@ -17,7 +17,7 @@ class Attempt:
     """All that the host needs to report a step, or to undo it and start it again.
 
     Attributes:
-        numbers: The scores, and as extra scalars the `StepTensors`' norms and then `updated`.
+        numbers: The scores, and as extra scalars the `StepTensors`' norms and then `refused`.
         reseed: Puts the random streams back at the step's start. None if it will not be repeated.
         restore_optimizers: For after a refused update. None if the update was left to the host.
     """
@@ -37,7 +37,7 @@ class Attempt:
     @property
     def was_refused(self) -> bool:
         """Whether the device was to make the update, and did not. Waits for the step."""
-        return self.is_guarded and not self.numbers.extra()[-1]
+        return self.is_guarded and bool(self.numbers.extra()[-1])
 
     @property
     def norms(self) -> list[float]:

@@ -69,17 +69,17 @@ def clip_on_device(clip: Clip, grads: list[Tensor], norm: Tensor, *, unless: Ten
 
     Args:
         norm: The gradients' global norm.
-        unless: A boolean scalar. If it is true, the gradients stay as they are, NaN or not.
+        unless: A scalar, 0 or 1. If it is 1, the gradients stay as they are, NaN or not.
     """
-    norm = norm.double()
-    unchanged = unless | (norm <= clip.limit)
+    if clip.by == "global_norm":
+        # Not `limit / norm`, which multiplies by a rounded reciprocal. `fmax` passes over a NaN.
+        multiply_(grads, torch.div(clip.limit, norm.double()).fmax(unless).clamp_max_(1))
+        return
+    unchanged = unless.logical_or(norm.double() <= clip.limit)
     if clip.by == "value":
-        bound = torch.full_like(norm, clip.limit).masked_fill_(unchanged, math.inf)
+        bound = torch.full_like(norm, clip.limit, dtype=torch.float64)
+        foreach.clamp_max_(grads, [bound.masked_fill_(unchanged, math.inf)] * len(grads))
         foreach.clamp_min_(grads, [-bound] * len(grads))
-        foreach.clamp_max_(grads, [bound] * len(grads))
-    elif clip.by == "global_norm":
-        # Not `limit / norm`, which multiplies by a rounded reciprocal.
-        multiply_(grads, torch.div(clip.limit, norm).masked_fill_(unchanged, 1))
     else:
         factors = clip.limit / tensor_norms(grads).clamp(min=clip.limit)
         foreach.mul_(grads, factors.masked_fill_(unchanged, 1).unbind())

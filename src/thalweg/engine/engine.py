@@ -209,7 +209,7 @@ class Engine:
         restore_optimizers = self._optimizers.backup_for_skip() if guarded else None
         try:
             tensors = self._step.guarded(batches, lr) if guarded else self._step.gradient(batches)
-            extra = tensors.norms if tensors.updated is None else [*tensors.norms, tensors.updated]
+            extra = tensors.norms if tensors.refused is None else [*tensors.norms, tensors.refused]
             numbers = HostCopy(tensors.scores, extra)
         except BaseException:
             start.restore()  # a loop may catch an out-of-memory error and go on

@@ -11,7 +11,7 @@ from thalweg.core import models, torch_compat
 from thalweg.core.batches import clone, map_leaves, tensors
 from thalweg.core.norms import all_finite
 from thalweg.engine.state import RowFunction, StateRegistry
-from thalweg.optim.fused import densify_gradients
+from thalweg.optim.fused import densify_gradients, direct_adam_step, is_plain_adam
 
 # With fused=True, these leave everything as it is while their attribute `found_inf` is 1.
 _SKIPPING = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad)
@@ -29,6 +29,7 @@ class Optimizers:
         self.parameters = [p for member in members for p in models.optimized_by(member)]
         devices = {parameter.device for parameter in self.parameters}
         self._on_one_device = len(devices) == 1 and devices.pop().type in ("cpu", "cuda")
+        self._direct = [member for member in members if is_plain_adam(member)]
 
     @property
     def can_skip_on_device(self) -> bool:
@@ -42,6 +43,9 @@ class Optimizers:
     def step(self, *, unless: Tensor | None = None) -> None:
         """Update the parameters, unless the float32 scalar `unless` is 1 when the kernels run."""
         for member in self.members:
+            is_direct = member in self._direct and (unless is not None or _can_skip(member))
+            if is_direct and direct_adam_step(member, unless):
+                continue
             if unless is not None:
                 vars(member)["found_inf"] = unless
             try:

@@ -24,12 +24,12 @@ class StepTensors:
 
     Attributes:
         norms: The gradient's, and then that of the running statistics if the model has any.
-        updated: A boolean scalar: whether the update was made. None if none was tried.
+        refused: A scalar: 1 if the update was not made, else 0. None if none was tried.
     """
 
     scores: list[Score]
     norms: list[Tensor]
-    updated: Tensor | None = None
+    refused: Tensor | None = None
 
 
 class Step:
@@ -50,7 +50,8 @@ class Step:
         self._needs_host = strategy.ranks.size > 1 or bool(recipe.spike_guard)
         self._modules = [module for module in modules if running_statistics(module)]
         self._device = optimizers.parameters[0].device
-        self._halted = torch.zeros((), dtype=torch.bool, device=self._device)
+        self._halted = torch.zeros((), dtype=torch.float32, device=self._device)
+        self._one = torch.ones_like(self._halted)
         largest = min(torch.finfo(parameter.dtype).max for parameter in optimizers.parameters)
         self._limit = min(SQUARE_OVERFLOWS, math.sqrt(largest))
 
@@ -70,18 +71,20 @@ class Step:
         grads = self._strategy.gradients()
         norms = self._norms(grads)
         if grads:
-            self._halted |= ~self._are_ordinary(scores, norms)
+            torch.where(
+                self._are_ordinary(scores, norms), self._halted, self._one, out=self._halted
+            )
         else:
-            self._halted.fill_(True)
+            self._halted.fill_(1)
         if self._clip and grads:
             clip_on_device(self._clip, grads, norms[0], unless=self._halted)
         self._optimizers.set_lr(lr)
-        self._optimizers.step(unless=self._halted.float())
-        return StepTensors(scores, norms, ~self._halted)
+        self._optimizers.step(unless=self._halted)
+        return StepTensors(scores, norms, self._halted)
 
     def resume(self) -> None:
         """Let the device make updates again, after it has refused one."""
-        self._halted.fill_(False)
+        self._halted.zero_()
 
     def statistics(self) -> list[Tensor]:
         """Return the running statistics, which can overflow under a finite loss."""
@@ -95,6 +98,8 @@ class Step:
         """Tell whether every number is far from overflowing, and every weight is positive."""
         logs = [score.count.log() for score in scores if isinstance(score.count, Tensor)]
         numbers = [*norms, *(score.loss for score in scores), *logs]
-        stacked = torch.stack([number.to(self._device, non_blocking=True) for number in numbers])
+        stacked = torch.stack(
+            [n if n.device == self._device else n.to(self._device) for n in numbers]
+        )
         largest: Tensor = torch.linalg.vector_norm(stacked, math.inf)  # NaN if any is
         return largest < self._limit

@@ -5,13 +5,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, optim
 
+from thalweg.core.models import optimized_by
 from thalweg.core.norms import densify
+from thalweg.core.torch_compat import foreach, fused_adam_kernel, step_hooks
 from thalweg.optim.ranges import checked
 
 Groups = list[dict[str, Any]]
 Made = TypeVar("Made", bound=optim.Optimizer)
 
 _EVERYWHERE = ("cpu", "cuda", "mps")
+_ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
 
 
 def sgd(
@@ -76,6 +79,41 @@ def adagrad(
             tiny = torch.finfo(parameter.dtype).tiny  # so that 0 / √0 is 0
             optimizer.state[parameter]["sum"].fill_(max(start, tiny))
     return optimizer
+
+
+def is_plain_adam(optimizer: optim.Optimizer) -> bool:
+    """Tell whether this is the Adam or AdamW of this module, on one device and in one dtype."""
+    is_ours = densify_gradients in (step_hooks(optimizer) or ())
+    places = {(p.device, p.dtype) for p in optimized_by(optimizer)}
+    return is_ours and type(optimizer) in (optim.Adam, optim.AdamW) and len(places) == 1
+
+
+def direct_adam_step(optimizer: optim.Optimizer, found_inf: Tensor | None) -> bool:
+    """Step a fused optimizer that `is_plain_adam`, without hooks, or return False if `step` must.
+
+    It gives the bits of `step`, which also checks and sorts what is the same at every step. That
+    takes a noticeable part of a small model's step: see `benchmarks/adam_step.py`.
+    """
+    kernel = fused_adam_kernel(decoupled=type(optimizer) is optim.AdamW)
+    reached = [[p for p in g["params"] if p.grad is not None] for g in optimizer.param_groups]
+    states = [[optimizer.state.get(weight, {}) for weight in weights] for weights in reached]
+    if kernel is None or not all(map(all, states)):
+        return False
+    counts = [state["step"] for own in states for state in own]
+    if counts:
+        foreach.add_(counts, 1 if found_inf is None else [1 - found_inf] * len(counts))
+    with torch.no_grad():
+        for group, weights, own in zip(optimizer.param_groups, reached, states, strict=True):
+            if weights:
+                means, squares, steps = ([state[name] for state in own] for name in _ADAM_STATE)
+                kernel(
+                    *(weights, [weight.grad for weight in weights], means, squares, [], steps),
+                    **{name: group[name] for name in ("lr", "weight_decay", "eps", "maximize")},
+                    **dict(zip(("beta1", "beta2"), group["betas"], strict=True)),
+                    amsgrad=False,
+                    found_inf=found_inf,
+                )
+    return True
 
 
 def _make(kind: type[Made], groups: Groups, fused_on: tuple[str, ...], **settings: Any) -> Made:

@@ -22,6 +22,8 @@ _BLOCK = 2**16  # bytes
 _TEXTS = ("culprit", "phase")
 _COLUMNS = {"step": np.int64, "epoch": np.int64, "skipped": np.bool_}
 
+_STRICT_JSON = json.JSONEncoder(allow_nan=False)
+
 
 class MetricsWriter:
     """Appends rows, after cutting the file back to the `size` that a checkpoint recorded."""
@@ -33,21 +35,16 @@ class MetricsWriter:
             self._file.seek(0)
             size = self._file.read().rfind(b"\n") + 1
         self._file.truncate(size)
-        self._file.seek(size)
+        self.size = self._file.seek(size)
 
     def append(self, row: Mapping[str, Any]) -> None:
         """Write a row, where a report on the running job can see it."""
         try:
-            line = json.dumps(row, allow_nan=False)
+            line = _STRICT_JSON.encode(row)
         except ValueError:
             line = json.dumps(plain(row))
-        self._file.write(f"{line}\n".encode())
+        self.size += self._file.write(f"{line}\n".encode())
         self._file.flush()
-
-    @property
-    def size(self) -> int:
-        """The bytes written so far."""
-        return self._file.tell()
 
     def close(self) -> None:
         self._file.close()
