@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from thalweg.cli.job_file import CALLS, FROM, JobError, Table
 from thalweg.cli.selection import ROOT
 from thalweg.cli.user_code import is_reference
-from thalweg.cli.values import Call, blaming, build, call_of, check_keys, convert, table_at
+from thalweg.cli.values import Call, build, call_of, check_keys, convert, errors_at, table_at
 from thalweg.core.losses import LOSSES
 from thalweg.core.seeding import RNGState
 from thalweg.engine.recipe import Recipe
@@ -115,7 +115,7 @@ def loss_of(value: Any) -> Call | str | None:
         return call_of(value, "loss", supplied=["model", "batch"])
     if isinstance(value, dict) and len(value) > 1:
         raise JobError("loss", f"The name {name!r} takes no arguments. Wrap it in a function.")
-    with blaming("loss"):
+    with errors_at("loss"):
         return LOSSES.spelled(name)
 
 
@@ -125,15 +125,15 @@ def _options(settings: Table) -> Table:
         if not name.strip():
             raise JobError("name", "It is blank. Leave it out to name runs after their model.")
         options["name"] = unicodedata.normalize("NFC", name)  # macOS spells é in two characters
-    with blaming("checkpoint_every"):
+    with errors_at("checkpoint_every"):
         CheckpointSchedule(options.get("checkpoint_every", "auto"))
-    with blaming("snapshots"):
+    with errors_at("snapshots"):
         if isinstance(options.get("snapshots"), int):
             Snapshots(count=options["snapshots"])
-    with blaming("devices"):
+    with errors_at("devices"):
         if "devices" in options and not is_a_rank():
             listed_devices(options["devices"])
-    with blaming("root"):
+    with errors_at("root"):
         lookup.check_root(Path(options.get("root", ROOT)).expanduser().absolute())
     return options
 

@@ -100,7 +100,7 @@ def build(kind: Any, table: Any, key: str) -> Any:
     _check_arguments(table_at(table, key), inspect.signature(kind).parameters.values(), key)
     hints = typing.get_type_hints(kind)
     arguments = {name: convert(item, hints[name], f"{key}.{name}") for name, item in table.items()}
-    with blaming(key, table):
+    with errors_at(key, table):
         if kind is DimReduce and isinstance(arguments["source"], str):
             arguments["source"] = Run.open(arguments["source"])
         return kind(**arguments)
@@ -160,7 +160,7 @@ def check_keys(table: Table, known: Collection[str], key: str) -> None:
 
 
 @contextmanager
-def blaming(key: str, table: Table | None = None) -> Iterator[None]:
+def errors_at(key: str, table: Table | None = None) -> Iterator[None]:
     """Re-raise a failed check as a `JobError` for `key`, or for the one entry that it mentions."""
     try:
         yield

@@ -51,7 +51,7 @@ class BatchSource(ABC):
         Args:
             watch: Passes the batches on, and may raise `StopRequested` between them.
         """
-        self.settle()
+        self.resolve_sharding()
         empty = start == 0
         with closing(self._read(epoch, start, stop)) as batches:
             for batch in in_lockstep(watch(batches), self._ranks):
@@ -75,7 +75,7 @@ class BatchSource(ABC):
         (batch,) = self.read(0, stop=1)
         return batch
 
-    def settle(self) -> None:
+    def resolve_sharding(self) -> None:
         """Find out how the ranks divide the data, which may load a batch and change `length`."""
         if not self._is_settled:
             self._is_settled = True

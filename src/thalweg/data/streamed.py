@@ -57,7 +57,7 @@ class StreamedSource(BatchSource):
         return self._progress
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        self.settle()
+        self.resolve_sharding()
         fits = state is not None and self._initial is not None and state["layout"] == self._layout
         self._progress, self._exhausted = state if fits else None, None
 

@@ -89,7 +89,7 @@ class DistContext:
 
     def on_rank_zero(self, function: Callable[[], T]) -> T:
         """Call `function` on rank 0, and have all return its result or raise its error."""
-        return RankZero(self, None).lead(function)
+        return RankZero(self, None).run(function)
 
     def copy_from_rank_zero(self, tensors: Iterable[torch.Tensor]) -> None:
         """Overwrite dense tensors of one device with those of rank 0. Small ones are bucketed."""
@@ -100,7 +100,7 @@ class DistContext:
                 tensor.copy_(part.view(tensor.shape))
 
     @contextmanager
-    def working(self) -> Iterator[None]:
+    def activated(self) -> Iterator[None]:
         """Let calls within the block share their work among these ranks. Only rank 0 logs."""
         with _as_current(self), muted(not self.is_rank_zero):
             yield
@@ -120,12 +120,12 @@ ALONE = DistContext()
 _CURRENT: ContextVar[DistContext | None] = ContextVar("ranks", default=None)
 
 
-def present() -> DistContext | None:
-    """Return the ranks whose `working` block this is, if any."""
+def current_context() -> DistContext | None:
+    """Return the ranks whose `activated` block this is, if any."""
     return _CURRENT.get()
 
 
-def apart() -> AbstractContextManager[None]:
+def single_process() -> AbstractContextManager[None]:
     """Have calls within the block work alone, such as those that a hook makes on one rank."""
     return _as_current(ALONE)
 

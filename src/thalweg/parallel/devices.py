@@ -25,13 +25,13 @@ def count_of(devices: Devices) -> int:
 
 def listed(devices: Devices) -> list[torch.device]:
     """Return a device for each rank. Without accelerators, a count means CPU processes."""
-    count, present = count_of(devices), _present()
+    count, available = count_of(devices), _available()
     if isinstance(devices, str | torch.device):
         return [_named(devices)]
     if not isinstance(devices, Sequence):
-        if present[0].type != "cpu" and count >= len(present):
+        if available[0].type != "cpu" and count >= len(available):
             raise ValueError(f"devices={count} is more than this machine has. {_choices()}")
-        return present * count if present[0].type == "cpu" else present[:count]
+        return available * count if available[0].type == "cpu" else available[:count]
     found = [_named(entry) for entry in devices]
     if len({device.type for device in found}) > 1:
         raise ValueError(f"devices={devices!r} mixes kinds of device. Give one kind.")
@@ -47,14 +47,14 @@ def choose_device(devices: Devices, model: nn.Module) -> torch.device:
         return device
     if (current := device_of(model)).type != "cpu":
         return current
-    best = _present()[0]
+    best = _available()[0]
     if best.type == "mps" and any(p.dtype == torch.float64 for p in model.parameters()):
         return current  # MPS has no float64
     return best
 
 
 @contextmanager
-def visiting(model: nn.Module, devices: Devices) -> Iterator[torch.device]:
+def moved_to(model: nn.Module, devices: Devices) -> Iterator[torch.device]:
     """Move `model` to the device for the length of the block. With None, it stays where it is."""
     home = device_of(model)
     device = home if devices is None else choose_device(devices, model)
@@ -77,7 +77,7 @@ def describe(device: torch.device) -> str:
     return device.type
 
 
-def _present() -> list[torch.device]:
+def _available() -> list[torch.device]:
     """List this machine's devices, best first."""
     found = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     if torch.backends.mps.is_available():
@@ -88,7 +88,7 @@ def _present() -> list[torch.device]:
 def _named(entry: int | str | torch.device) -> torch.device:
     is_uuid = isinstance(entry, str) and entry.startswith(("GPU-", "MIG-"))
     name = f"cuda:{visible_devices.position_of(str(entry))}" if is_uuid else str(entry)
-    for device in _present():
+    for device in _available():
         is_its_index = device.index is not None and name == str(device.index)
         if is_its_index or name in (str(device), device.type):
             return device
@@ -97,7 +97,7 @@ def _named(entry: int | str | torch.device) -> torch.device:
 
 def _choices() -> str:
     uuids = [f" ({uuid})" for uuid in visible_devices.uuids()]
-    names = (f"{str(d)!r}{uuid}" for d, uuid in zip_longest(_present(), uuids, fillvalue=""))
+    names = (f"{str(d)!r}{uuid}" for d, uuid in zip_longest(_available(), uuids, fillvalue=""))
     choices = f"Choose from {', '.join(names)}."
     if (listing := os.environ.get(visible_devices.VARIABLE)) is not None:
         choices += f" Indices count from 0 within {visible_devices.VARIABLE}={listing}."

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from thalweg.parallel import process_group
-from thalweg.parallel.context import DistContext, present
+from thalweg.parallel.context import DistContext, current_context
 from thalweg.parallel.devices import Devices, count_of, listed
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ def launch(
     """
     count, ranks = count_of(devices), None
     if devices != 1:
-        ranks = present() or process_group.joined(devices)
+        ranks = current_context() or process_group.joined(devices)
     if ranks is not None and ranks.size > 1:
         process_group.check_count(devices, ranks)
     elif count == 1:
@@ -34,7 +34,7 @@ def launch(
     else:
         from thalweg.parallel.local_launcher import LocalLauncher  # one process never needs it
 
-        with LocalLauncher(listed(devices), others or work) as ranks, ranks.working():
+        with LocalLauncher(listed(devices), others or work) as ranks, ranks.activated():
             return work(ranks)
-    with ranks.working():
+    with ranks.activated():
         return work(ranks)

@@ -22,7 +22,7 @@ class RankZero:
         self._target = target and weakref.proxy(target)  # it holds us, and a cycle would keep it
         self._is_in_sync = True
 
-    def lead(self, function: Callable[[], T]) -> T:
+    def run(self, function: Callable[[], T]) -> T:
         """Call `function` on rank 0, and have all return its result or raise its error."""
         if not self._ranks.is_rank_zero:
             return self._follow()  # type: ignore[no-any-return]
@@ -35,8 +35,8 @@ class RankZero:
         self._ranks.broadcast(("return", result))
         return result
 
-    def together(self, method: Callable[..., T], *arguments: Any) -> T:
-        """From within `lead`, call one of the target's methods on every rank."""
+    def call_on_all(self, method: Callable[..., T], *arguments: Any) -> T:
+        """From within `run`, call one of the target's methods on every rank."""
         self._is_in_sync = False  # after an error in there, the other ranks' state is unknown
         self._ranks.broadcast(("call", (method.__name__, arguments)))
         result = method(*arguments)

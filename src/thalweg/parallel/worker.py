@@ -63,7 +63,7 @@ def main(descriptor: int) -> None:
         work = pickling.unpacked(pipe.recv_bytes(), config.device)
         reset_seed()
         pipe.send(None)
-        with (ranks := config.connect()).working():
+        with (ranks := config.connect()).activated():
             work(ranks)
         ranks.gather(None)  # a barrier, so that no rank exits while another still receives
     except BaseException as error:

@@ -113,7 +113,7 @@ class Checkpoints:
         for step in self.steps()[:-count]:
             files.remove(self._path(step))
 
-    def cut_back(self, last: int) -> None:
+    def truncate(self, last: int) -> None:
         """Drop the damaged checkpoints after step `last`, and what a killed save left."""
         files.remove_partial(self.folder)
         for step in self.steps():

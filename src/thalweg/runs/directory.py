@@ -65,7 +65,7 @@ class RunDirectory:
         except OSError:  # held, or not ours to test
             return False
 
-    def retire_report(self) -> None:
+    def mark_report_outdated(self) -> None:
         """Rename the report as outdated, since the run is about to change."""
         # Kept, since after a resume it alone shows the steps that led to a failure.
         with suppress(OSError):  # there is none, or Windows has it open

@@ -142,7 +142,7 @@ class SnapshotFiles:
                 step_path(self.folder, dropped, _SUFFIX).unlink()
         tensor_files.save(weights, step_path(self.folder, step, _SUFFIX))
 
-    def cut_back(self, last: int) -> None:
+    def truncate(self, last: int) -> None:
         """Drop the snapshots after step `last`, and what a killed write left."""
         files.remove_partial(self.folder)
         for step, path in self.paths().items():

@@ -35,7 +35,7 @@ class Checkpointer:
     def resume(self) -> None:
         """Load the newest good checkpoint, if there is one."""
         job = self._job
-        if (step := job.rank_zero.lead(self._checkpoints.newest_good)) is None:
+        if (step := job.rank_zero.run(self._checkpoints.newest_good)) is None:
             return
         state = self._checkpoints.read(step, job.ranks, whole=not job.shards)
         Position(**state["position"]).check(state["steps"], job.recipe, job.source.length)

@@ -12,7 +12,7 @@ from thalweg.training.job import Job
 
 
 @dataclass(frozen=True)
-class Work:
+class Claim:
     """The record to train under, and what the job changes if it takes over another's run."""
 
     record: Record
@@ -26,10 +26,10 @@ class Work:
 @contextmanager
 def claim(
     job: Job, directory: RunDirectory, described: Record, *, chosen: bool
-) -> Iterator[Work | None]:
-    """Yield the work under the run's lock, or None once a finished result is in the model.
+) -> Iterator[Claim | None]:
+    """Yield the claim under the run's lock, or None once a finished result is in the model.
 
-    It is for rank 0, within `job.rank_zero.lead`.
+    It is for rank 0, within `job.rank_zero.run`.
 
     Args:
         chosen: The user named the run, so it may be another job's.
@@ -50,9 +50,9 @@ def claim(
     with directory.locked():
         stored, changed, finished = look()
         if stored is None:
-            yield Work(described, [])
+            yield Claim(described, [])
         elif changed:
-            yield Work(
+            yield Claim(
                 changes.take_over(directory, stored, described, changed), [*changed.values()]
             )
         elif finished and _load(job, directory, stored):
@@ -62,14 +62,14 @@ def claim(
             if finished:
                 _announce_repair(directory, stored)
             stored.val = job.val_key
-            yield Work(stored, [])
+            yield Claim(stored, [])
 
 
 def _load(job: Job, directory: RunDirectory, record: Record) -> bool:
     """Load a finished run's weights, unless they are damaged."""
     if directory.weights_damage(record):
         return False
-    job.rank_zero.together(job.load_result, directory.path)
+    job.rank_zero.call_on_all(job.load_result, directory.path)
     logger.info(f"Run {directory.path.name} is finished: loaded its weights and trained nothing.")
     if steps := [str(start["step"]) for start in record.starts if "changes" in start]:
         logger.info(
@@ -93,9 +93,9 @@ def _evaluate_again(job: Job, directory: RunDirectory, record: Record) -> None:
     if job.val_key not in (None, record.val):
         logger.info("The validation data has changed, so it is evaluated again.")
         others = {name: v for name, v in record.summary.items() if not name.startswith("val/")}
-        record.summary, record.val = others | job.rank_zero.together(job.validate), job.val_key
+        record.summary, record.val = others | job.rank_zero.call_on_all(job.validate), job.val_key
         record.write(directory.path)
-        directory.retire_report()
+        directory.mark_report_outdated()
 
 
 def _announce_repair(directory: RunDirectory, record: Record) -> None:

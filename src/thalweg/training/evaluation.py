@@ -16,7 +16,7 @@ from thalweg.core.scores import HostCopy, Score, weighted_means
 from thalweg.data.eval_data import Data, EvalData
 from thalweg.engine.strategies.sharded_model import ShardedModel
 from thalweg.parallel.context import DistContext
-from thalweg.parallel.devices import Devices, visiting
+from thalweg.parallel.devices import Devices, moved_to
 from thalweg.parallel.launch import launch
 
 
@@ -46,7 +46,7 @@ def evaluate(
     def work(ranks: DistContext) -> dict[str, float]:
         eval_data = EvalData(data, ranks=ranks)
         eval_data.warn_of_dropped_samples()
-        with visiting(model, ranks.device), eval_data.once() as batches:
+        with moved_to(model, ranks.device), eval_data.once() as batches:
             return Evaluator(model, objective, ranks).means(batches)
 
     return launch(devices, work)

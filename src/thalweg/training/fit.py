@@ -21,7 +21,7 @@ from thalweg.data.eval_data import Data
 from thalweg.data.indexed import IndexedSource
 from thalweg.engine.recipe import Recipe, require_recipe
 from thalweg.engine.strategies.selection import check_shardable
-from thalweg.parallel.context import ALONE, DistContext, apart, present
+from thalweg.parallel.context import ALONE, DistContext, current_context, single_process
 from thalweg.parallel.devices import Devices
 from thalweg.parallel.launch import launch
 from thalweg.parallel.process_group import is_a_rank, local_size
@@ -32,7 +32,7 @@ from thalweg.runs.run import Run, RunSource
 from thalweg.runs.snapshots import Snapshots
 from thalweg.runs.trackers.mirror import catch_up, checked_trackers, mirroring
 from thalweg.training.checkpoint_schedule import CheckpointSchedule
-from thalweg.training.claim import Work, claim
+from thalweg.training.claim import Claim, claim
 from thalweg.training.job import Job
 from thalweg.training.observers import Observers
 from thalweg.training.options import FitOptions, Hook, check_labels, checked_hooks, chosen_run
@@ -140,30 +140,31 @@ def _fit_on_rank(
 ) -> Run:
     """Find the job's run, and then skip it, resume it or start it."""
     job = make_job(ranks)
-    with job.running(), apart(), ExitStack() as held:
+    with job.running(), single_process(), ExitStack() as held:
         observers = Observers(job, options.snapshots, options.histograms, options.probes)
         described = job.describe(options.name, options.config, options.factory)
         _compare_ranks(job, described, options.is_copy)
-        claimed: list[Work | None] = []
+        claimed: Claim | None = None  # it stays None on the other ranks
 
         def open_run() -> tuple[Path, bool]:
+            nonlocal claimed
             directory = RunDirectory(_folder_for(job, options, described))
             chosen = isinstance(options.resume, Path)
-            claimed.append(held.enter_context(claim(job, directory, described, chosen=chosen)))
-            return directory.path, claimed[0] is None
+            claimed = held.enter_context(claim(job, directory, described, chosen=chosen))
+            return directory.path, claimed is None
 
-        path, is_finished = job.rank_zero.lead(open_run)
-        directory, work = RunDirectory(path), next(iter(claimed), None)
+        path, is_finished = job.rank_zero.run(open_run)
+        directory = RunDirectory(path)
         if is_finished:
             if ranks.is_rank_zero:
                 observers.mention_missing(directory)
                 catch_up(path, options.trackers)
             return Run(path, job.model)
         _require_shared(path, ranks)
-        if work and work.is_new:
+        if claimed and claimed.is_new:
             _announce(path, described, options)
 
-        trainer = Trainer(job, directory, work, options, observers)
+        trainer = Trainer(job, directory, claimed, options, observers)
         with mirroring(path, options.trackers if ranks.is_rank_zero else ()):
             trainer.train()
     return Run(path, job.model, job.engine.steps - trainer.first_step)
@@ -174,7 +175,9 @@ def _folder_for(job: Job, options: FitOptions, described: Record) -> Path:
         return options.resume
     if not options.resume:
         return lookup.make_fresh(options.root, described)
-    return lookup.locate(options.root, described, partial(job.rank_zero.together, job.first_loss))
+    return lookup.locate(
+        options.root, described, partial(job.rank_zero.call_on_all, job.first_loss)
+    )
 
 
 def _announce(path: Path, described: Record, options: FitOptions) -> None:
@@ -214,7 +217,7 @@ def _require_shared(path: Path, ranks: DistContext) -> None:
 
 def _for_all_ranks(devices: Devices) -> Devices:
     """Under torchrun, `devices=1` cannot mean that each rank trains the same job by itself."""
-    if devices != 1 or not is_a_rank() or present() is ALONE:
+    if devices != 1 or not is_a_rank() or current_context() is ALONE:
         return devices
     if local_size() != 1:
         raise ValueError(

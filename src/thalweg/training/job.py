@@ -124,7 +124,7 @@ class Job:
                     self.rng.seed(self.recipe.seed, "evaluation", 0)
                     self._objective(self.model, batch)
             self._identity.digest_data()
-            self.source.settle()
+            self.source.resolve_sharding()
             self._build_engine()
             yield
 
@@ -136,7 +136,7 @@ class Job:
         parts = identity.setting_parts(identity_of(self.recipe), config) | parts
         parts[identity.WEIGHTS] = identity.weights_digest(self.model)
         if self._val is not None:
-            self.val_key = self.rank_zero.lead(partial(self._identity.key_of, self._val.data))
+            self.val_key = self.rank_zero.run(partial(self._identity.key_of, self._val.data))
 
         try:
             first_loss, metrics = self.first_loss(), {}

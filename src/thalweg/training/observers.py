@@ -13,8 +13,8 @@ from thalweg.core.notices import logger
 from thalweg.core.probes import Probe, checked_probes, is_probed
 from thalweg.engine.result import StepResult
 from thalweg.runs.directory import RunDirectory
-from thalweg.runs.layer_keeper import LayerKeeper
-from thalweg.runs.snapshot_keeper import SnapshotKeeper, listed
+from thalweg.runs.layer_recorder import LayerRecorder
+from thalweg.runs.snapshot_recorder import SnapshotRecorder, listed
 from thalweg.runs.snapshots import SnapshotPlan, Snapshots, snapshot_of
 from thalweg.runs.spacing import Spacing
 from thalweg.runs.writer import BackgroundWriter
@@ -33,7 +33,7 @@ def _on_rank_zero(method: Method[Arguments]) -> Method[Arguments]:
         self: "Observers", /, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> None:
         if self._job.shards:
-            self._job.rank_zero.lead(lambda: method(self, *args, **kwargs))
+            self._job.rank_zero.run(lambda: method(self, *args, **kwargs))
         elif self._job.ranks.is_rank_zero:
             method(self, *args, **kwargs)
 
@@ -91,9 +91,9 @@ class Observers:
         """
         assert log is not None
         job, step, self._log = self._job, self._job.engine.steps, log
-        self._layers = LayerKeeper(directory.layers, self._moments, step)
+        self._layers = LayerRecorder(directory.layers, self._moments, step)
         self._is_started = True
-        self._snapshots = SnapshotKeeper(
+        self._snapshots = SnapshotRecorder(
             directory.snapshots, self._plan, writer, lambda: snapshot_of(self._model()), step
         )
         ends = job.planned_steps or math.inf, job.recipe.epochs or math.inf
@@ -144,7 +144,7 @@ class Observers:
 
     def _model(self, *, gradients: bool = False) -> nn.Module:
         if self._job.shards:
-            self._job.rank_zero.together(self._job.collect, gradients)
+            self._job.rank_zero.call_on_all(self._job.collect, gradients)
         return self._job.model
 
     def _probe(self, step: int, *, due: bool) -> None:

@@ -14,7 +14,7 @@ from thalweg.core.notices import warn
 from thalweg.core.seeding import RNGState
 from thalweg.data.eval_data import Data, EvalData
 from thalweg.parallel.context import DistContext
-from thalweg.parallel.devices import Devices, visiting
+from thalweg.parallel.devices import Devices, moved_to
 from thalweg.parallel.launch import launch
 
 Forward = Callable[[Any, Any], Any]
@@ -48,7 +48,7 @@ def predict(
         eval_data, call, outputs = EvalData(data, ranks=ranks), forward or _Asking(), []
         eval_data.warn_of_dropped_samples()
         with (
-            visiting(model, ranks.device) as device,
+            moved_to(model, ranks.device) as device,
             (rng := RNGState(device, generators_in((model, forward)))).preserved(),
             modes.evaluating(model),
             models.keeping_buffers(model),

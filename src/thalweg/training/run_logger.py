@@ -13,7 +13,7 @@ from thalweg.runs import identity
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.metrics import MetricsWriter, read_summary
 from thalweg.runs.record import start_at
-from thalweg.training.claim import Work
+from thalweg.training.claim import Claim
 from thalweg.training.job import Job
 from thalweg.training.position import Position
 
@@ -21,10 +21,10 @@ from thalweg.training.position import Position
 class RunLogger:
     """Marks the run as running, and cuts its files back to `at`. Needs the run's lock."""
 
-    def __init__(self, job: Job, directory: RunDirectory, work: Work, at: Position) -> None:
-        self._job, self._directory, self._record, self._at = job, directory, work.record, at
+    def __init__(self, job: Job, directory: RunDirectory, claimed: Claim, at: Position) -> None:
+        self._job, self._directory, self._record, self._at = job, directory, claimed.record, at
         self._origin = time.monotonic() - at.seconds
-        record, step = work.record, job.engine.steps
+        record, step = claimed.record, job.engine.steps
         start = start_at(step, devices.describe(job.device)) | {"ranks": job.ranks.size}
         if job.shards:
             start["sharded"] = True
@@ -34,19 +34,18 @@ class RunLogger:
             start["compiled"] = record.recipe["compile"] = True
         if record.starts:
             logger.info(_resuming(directory.path.name, record.starts[-1], start))
-        if work.changes:
-            logger.info(
-                f"Its result will be that of this job, which differs in {', '.join(work.changes)}."
-            )
-            start["changes"] = work.changes
+        if claimed.changes:
+            changes = ", ".join(claimed.changes)
+            logger.info(f"Its result will be that of this job, which differs in {changes}.")
+            start["changes"] = claimed.changes
         record.starts.append(start)
         record.status, record.error, record.weights = "running", None, None
         record.write(directory.path)
         self._note_nondeterminism()
 
-        directory.retire_report()
+        directory.mark_report_outdated()
         files.remove_partial(directory.path)
-        directory.checkpoints.cut_back(step)
+        directory.checkpoints.truncate(step)
         self._metrics = MetricsWriter(directory.metrics, at.metrics_size)
 
     def log_step(self, result: StepResult) -> None:

@@ -14,7 +14,7 @@ from thalweg.parallel.signals import DeferredSignals, StopRequested
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.writer import BackgroundWriter
 from thalweg.training.checkpointer import Checkpointer
-from thalweg.training.claim import Work
+from thalweg.training.claim import Claim
 from thalweg.training.job import Job
 from thalweg.training.observers import Observers
 from thalweg.training.options import FitOptions
@@ -27,7 +27,7 @@ class Trainer:
     """Puts a job at its newest good checkpoint, and trains it from there. Every rank has one.
 
     Args:
-        work: What rank 0 has claimed, with the run's lock. None on the other ranks.
+        claimed: What rank 0 has claimed, with the run's lock. None on the other ranks.
 
     Attributes:
         first_step: Steps that had been made before this start.
@@ -37,7 +37,7 @@ class Trainer:
         self,
         job: Job,
         directory: RunDirectory,
-        work: Work | None,
+        claimed: Claim | None,
         options: FitOptions,
         observers: Observers,
     ) -> None:
@@ -49,13 +49,13 @@ class Trainer:
         job.engine.state.register("steering", job.best_tracker)
         job.engine.state.register("stream", self._reader, Scope.PER_RANK | Scope.OPTIONAL)
 
-        flush = partial(_flush, directory, observers) if work else lambda: None
+        flush = partial(_flush, directory, observers) if claimed else lambda: None
         self._checkpointer = Checkpointer(
             job, directory.checkpoints, options.schedule, self._writer, flush
         )
         self._checkpointer.resume()
         self.first_step = job.engine.steps
-        self._run_logger = RunLogger(job, directory, work, at) if work else None
+        self._run_logger = RunLogger(job, directory, claimed, at) if claimed else None
         if job.ranks.any(job.source.replays(at.epoch, at.batch)):
             logger.info(
                 f"This loader cannot seek, so {at.batch} batches are read and passed over. "
@@ -141,7 +141,7 @@ class Trainer:
             job.collect()
             if job.best_tracker.best:
                 models.load_weights(job.model, job.best_tracker.best["weights"])
-            job.rank_zero.lead(self._finish)
+            job.rank_zero.run(self._finish)
         except BaseException as error:
             try:
                 if run_logger:

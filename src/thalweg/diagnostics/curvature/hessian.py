@@ -24,7 +24,7 @@ from thalweg.diagnostics.curvature.double_backward import (
     twice_differentiable,
     widened,
 )
-from thalweg.parallel.devices import Devices, count_of, visiting
+from thalweg.parallel.devices import Devices, count_of, moved_to
 
 Vector = dict[str, Tensor]
 
@@ -191,7 +191,7 @@ def hessian_of(
     everything = nn.ModuleList([model, objective.aux_modules(model)])
     with (
         torch.inference_mode(False),
-        visiting(model, devices),
+        moved_to(model, devices),
         objective.rng(model).preserved(),
         modes.evaluating(everything),
         models.keeping_buffers(everything),

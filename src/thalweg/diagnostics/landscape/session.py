@@ -25,7 +25,7 @@ from thalweg.diagnostics.landscape.point_results import Floats
 from thalweg.diagnostics.landscape.progress import point_progress
 from thalweg.diagnostics.result_file import SavedResult
 from thalweg.parallel.context import ALONE, DistContext
-from thalweg.parallel.devices import visiting
+from thalweg.parallel.devices import moved_to
 from thalweg.parallel.launch import launch
 from thalweg.runs.identity import cache_key
 
@@ -74,7 +74,7 @@ class LandscapeSession:
 
         def on_rank(ranks: DistContext) -> T:
             self._ranks = ranks
-            with visiting(self.model, ranks.device):
+            with moved_to(self.model, ranks.device):
                 return work(self)
 
         return launch(self.options.devices, on_rank)

@@ -18,7 +18,7 @@ from thalweg.engine.strategies.sharded_model import ShardedModel
 from thalweg.engine.strategies.single import SingleDevice
 from thalweg.engine.strategies.sync_batch_norm import SyncBatchNorm
 from thalweg.optim.noisy import DPSGD
-from thalweg.parallel.context import ALONE, DistContext, present
+from thalweg.parallel.context import ALONE, DistContext, current_context
 from thalweg.parallel.process_group import joined
 
 # These treat each entry of a tensor by itself, and so need no more than a rank's rows.
@@ -41,7 +41,7 @@ def ranks_for(model: nn.Module, distributed: bool | DistContext) -> DistContext:
     if isinstance(distributed, DistContext):
         return distributed
     is_joint = check_bool("distributed", distributed) or _is_ddp(model)
-    return (present() or joined(None) or ALONE) if is_joint else ALONE
+    return (current_context() or joined(None) or ALONE) if is_joint else ALONE
 
 
 def strategy_for(

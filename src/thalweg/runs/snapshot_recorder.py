@@ -12,7 +12,7 @@ from thalweg.runs.writer import BackgroundWriter
 _MOST_LISTED = 5
 
 
-class SnapshotKeeper:
+class SnapshotRecorder:
     """Serves one start of a run, from its checkpoint's `step` on. Needs the run's lock.
 
     Args:
@@ -31,7 +31,7 @@ class SnapshotKeeper:
         self._steps, self._epochs = set(plan.steps), set(plan.epochs)
         self._taken: int | None = None
 
-        files.cut_back(step)
+        files.truncate(step)
         stored = set(files.paths())
         try:
             # Those that were cut back are among them, and so will be taken again.

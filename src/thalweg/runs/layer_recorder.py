@@ -14,7 +14,7 @@ from thalweg.runs.spacing import Spacing
 _EARLY = frozenset(4**power for power in range(1, 12))
 
 
-class LayerKeeper:
+class LayerRecorder:
     """Records layer statistics from the checkpoint's `step` on. Needs the run's lock.
 
     For each step that it `wants`, call `before_step` and then `after_step`.
