@@ -79,7 +79,7 @@ def main() -> None:
             "bf16": partial(thalweg, precision="bf16"),
             "two ranks": partial(thalweg, devices=2),
             "channels_last": changed(partial(nn.Module.to, memory_format=torch.channels_last)),
-            "torch.compile": changed(torch.compile),
+            "compile=True": partial(thalweg, compile=True),
         }
         for title, job in convolutional.items():
             case(title, job, thalweg, options)

@@ -31,11 +31,14 @@ if __name__ == "__main__":
     parser.add_argument("--data", default=DEBIAN, help="the folder of IDX files")
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--root", default="runs", help="the folder that holds the runs")
+    parser.add_argument("--compile", action="store_true", help="train with torch.compile")
     args = parser.parse_args()
 
     train = DataLoader(dataset(args.data, "train"), batch_size=128, shuffle=True)
     test = DataLoader(dataset(args.data, "test"), batch_size=512)
-    recipe = tw.Recipe(epochs=args.epochs, lr=3e-3, schedule="warmup_cosine", clip=1.0)
+    recipe = tw.Recipe(
+        epochs=args.epochs, lr=3e-3, schedule="warmup_cosine", clip=1.0, compile=args.compile
+    )
 
     run = tw.fit(MODELS[args.model], loss, train, recipe, val=test, root=args.root, name=args.model)
     print(f"Accuracy: {run.summary['val/accuracy']:.2%}")

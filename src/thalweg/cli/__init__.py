@@ -265,15 +265,16 @@ def report(*runs: str, root: Path = ROOT, out: Path | None = None) -> None:
 
 
 @app.command
-def demo(*, root: Path = ROOT) -> None:
+def demo(*, root: Path = ROOT, compile: bool = False) -> None:
     """Train a small convolutional network on handwritten digits, and write its report.
 
     Args:
         root: The folder that holds the runs.
+        compile: Train with Recipe(compile=True).
     """
     from thalweg.cli.demo_command import run_demo
 
-    run_demo(root)
+    run_demo(root, compile=compile)
 
 
 def main() -> None:

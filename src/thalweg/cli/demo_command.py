@@ -1,5 +1,6 @@
 """The demo: scikit-learn's 1,797 handwritten digits, which need no download."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -37,7 +38,7 @@ def loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
     return {"loss": F.cross_entropy(logits, labels), "accuracy": accuracy}
 
 
-def run_demo(root: Path) -> None:
+def run_demo(root: Path, *, compile: bool) -> None:
     """Train on four fifths of the digits, and report on the rest."""
     pixels, labels = map(torch.from_numpy, load_digits(return_X_y=True))
     digits = TensorDataset(pixels.float().reshape(-1, 1, 8, 8) / 16, labels.long())
@@ -45,7 +46,8 @@ def run_demo(root: Path) -> None:
     train = DataLoader(train_set, batch_size=64, shuffle=True)
     val = DataLoader(val_set, batch_size=512)
 
-    run = fit(network, loss, train, RECIPE, val=val, root=root, name="digits")
+    recipe = replace(RECIPE, compile=compile)
+    run = fit(network, loss, train, recipe, val=val, root=root, name="digits")
     diagnose(run, loss, val)
     if not run.steps_trained:
         print(f"The run is finished, so nothing was trained. To train again, delete {run.path}")
