@@ -85,6 +85,18 @@ if __name__ == "__main__": print(tw.fit(net, "l2_loss", data(), tw.Recipe(steps=
     assert by_hand.run().out == "0\n"
 
 
+def test_compile_and_deterministic_are_stored_but_make_no_new_run(job, command, here, monkeypatch):
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
+    first = command.run("train", job, "recipe.compile=true", "deterministic=false")
+    assert "compile=True falls back to eager mode" in first.err
+    assert "trained nothing" in command.run("train", job).err
+    (inexact,) = records(job)
+    command.run("train", job, "--fresh")
+    listed = json.loads(here("runs", job.parent / "runs", "--json").out)
+    assert [run["nondeterministic"] for run in listed] == [["deterministic=False"], None]
+    assert "deterministic=False" in here("show", job.parent / "runs" / inexact).out
+
+
 def test_runs_without_a_name_take_their_model_functions(job, command):
     edit(job, 'name = "toy"', "")
     command.run("train", job)

@@ -26,13 +26,15 @@ def summarize(folder: Path) -> RunSummary:
             **{name: record[name] for name in _FACTS},
             "step": _last_step(folder / "metrics.jsonl"),
             "started": str(record["starts"][0]["time"]) if record["starts"] else None,
+            "nondeterministic": record.get("nondeterministic") or None,
             **{name: dict(record[name]) for name in _TABLES},
         }
     except (OSError, ValueError) as error:
         problem = str(error)
     except (TypeError, LookupError, RecursionError) as error:
         problem = f"{folder / 'run.json'} is damaged ({error!r})."
-    found |= dict.fromkeys((*_FACTS, "step", "started")) | {name: {} for name in _TABLES}
+    found |= dict.fromkeys((*_FACTS, "step", "started", "nondeterministic"))
+    found |= {name: {} for name in _TABLES}
     return found | {"status": "unreadable", "error": problem}
 
 
