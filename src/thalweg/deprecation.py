@@ -6,6 +6,8 @@ The old names are noted in `__renamed__`, where the test that freezes the public
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
+from types import ModuleType
 from typing import Any, TypeVar
 
 from thalweg.core.notices import logger, warn
@@ -35,6 +37,18 @@ def renamed(owner: str | type, /, **successors: str) -> None:
         return earlier(name)
 
     holder.__getattr__ = resolve
+
+
+def moved_module(old: str, new: str) -> None:
+    """Let pickles that name the module `old` find their classes in `new`."""
+
+    def resolve(name: str) -> Any:
+        if name.startswith("__"):  # `inspect` asks every module for its `__file__`
+            raise AttributeError(name)
+        return getattr(import_module(new), name)
+
+    sys.modules[old] = ModuleType(old)
+    vars(sys.modules[old])["__getattr__"] = resolve
 
 
 def renamed_arguments(**successors: str) -> Callable[[F], F]:

@@ -1,5 +1,6 @@
 """Runs that a released Thalweg wrote, which every later one must find, open and resume."""
 
+import pickle
 import shutil
 import sys
 from pathlib import Path
@@ -130,3 +131,16 @@ def test_the_fingerprint_of_code_is_pinned():
     )
     exec(compile(source, "<cell>", "exec"), namespace)
     assert fingerprint(namespace["Net"](), "model").digest[:23] == "sha256:02e3b3e6076a33c6"
+
+
+def test_settings_that_a_user_pickled_under_format_1_load():
+    with (STORED.parent / "format-1-settings.pickle").open("rb") as file:
+        recipe, static, dynamic, group, matmul = pickle.load(file)
+    assert recipe == tw.Recipe(
+        steps=3,
+        precision=tw.amp.Precision("O2", "bfloat16"),
+        boost=tw.boost.Boost(grad_accumulation=2),
+        early_stopping=tw.EarlyStopping(patience=5),
+    )
+    assert (static.get_scale(), dynamic.get_scale()) == (4, 8)
+    assert (group, type(matmul)) == (tw.amp.GroupScaler, tw.amp.MatMul)
