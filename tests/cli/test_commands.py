@@ -1,3 +1,4 @@
+import logging
 import re
 import subprocess
 import sys
@@ -22,6 +23,11 @@ def test_the_demo_trains_once(command):
 def test_a_root_that_cannot_be_written_gets_one_line(here):
     (line,) = here("demo", "--root", f"{__file__}/runs", code=1).err.splitlines()
     assert "Cannot write runs to" in line
+
+
+def test_an_error_shows_although_logging_is_switched_off(here, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("thalweg"), "disabled", True)
+    assert "Cannot write runs to" in here("demo", "--root", f"{__file__}/runs", code=1).err
 
 
 def test_help_does_not_import_torch():

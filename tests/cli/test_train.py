@@ -85,9 +85,9 @@ if __name__ == "__main__": print(tw.fit(net, "l2_loss", data(), tw.Recipe(steps=
     assert by_hand.run().out == "0\n"
 
 
-def test_compile_and_deterministic_are_stored_but_make_no_new_run(job, command, here, monkeypatch):
-    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
-    first = command.run("train", job, "recipe.compile=true", "deterministic=false")
+def test_compile_and_deterministic_are_stored_but_make_no_new_run(job, command, here):
+    switches = "recipe.compile=true", "deterministic=false"
+    first = command.run_in_new_interpreter("train", job, *switches, TORCH_COMPILE_DISABLE="1")
     assert "compile=True falls back to eager mode" in first.err
     assert "trained nothing" in command.run("train", job).err
     (inexact,) = records(job)

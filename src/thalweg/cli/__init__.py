@@ -11,7 +11,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from thalweg.cli.flags import RENAMED, CodeFlags, MeasureFlags, PartName, devices_of
 from thalweg.cli.selection import ROOT, chosen_runs, one_run
-from thalweg.core.notices import logger
+from thalweg.core.notices import printable
 from thalweg.deprecation import with_new_flags
 
 app = App(
@@ -284,11 +284,15 @@ def main() -> None:
     try:
         app(with_new_flags(sys.argv[1:], RENAMED), print_error=False, exit_on_error=False)
     except CycloptsError as error:
-        logger.info(" ".join(str(error).split("\n")))
-        sys.exit(2)
+        _fail(" ".join(str(error).split("\n")), 2)
     except BrokenPipeError:  # as after `thalweg runs | head`; Python would flush again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (OSError, ValueError) as error:
-        logger.info(str(error))
-        sys.exit(1)
+        _fail(str(error), 1)
+
+
+def _fail(message: str, status: int) -> None:
+    # Not through logging, which the user's code may have switched off.
+    print(f"thalweg: {printable(message)}", file=sys.stderr)
+    sys.exit(status)
