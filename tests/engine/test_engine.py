@@ -213,6 +213,30 @@ def test_an_own_loop_resumes_from_the_state_dict(settings):
     assert_same_bits(second.model, first.model)
 
 
+def test_a_parameter_as_a_metric_has_its_value_from_before_the_update():
+    def objective(model, batch):
+        return loss(model, batch) | {"bias": model[0].bias[0]}
+
+    engine = tw.Engine(mlp, objective, tw.Recipe(steps=1))
+    before = engine.model[0].bias[0].item()
+    assert engine.step(samples()).metrics["bias"] == before != engine.model[0].bias[0].item()
+
+
+def test_a_bad_first_step_leaves_no_moments_where_the_state_was_looked_at():
+    fused = {"optimizer": torch.optim.SGD, "optimizer_args": {"momentum": 0.9, "fused": True}}
+    engine = tw.Engine(mlp, loss, tw.Recipe(steps=1, **fused))
+    states = [engine.optimizer.state[parameter] for parameter in engine.model.parameters()]
+    assert engine.step((samples()[0] * math.nan, samples()[1])).skipped
+    assert states == [{}] * 4
+
+
+def test_an_engine_that_was_built_in_inference_mode_steps():
+    model = mlp()
+    with torch.inference_mode():
+        engine = tw.Engine(model, loss, tw.Recipe(steps=1))
+    assert not engine.step(samples()).skipped
+
+
 def test_sparse_gradients_train():
     model = nn.Embedding(5, 1, sparse=True)
     before = model.weight.detach().clone()

@@ -32,7 +32,8 @@ class Score:
         return self.count
 
     def detach(self) -> "Score":
-        return Score({name: value.detach() for name, value in self.values.items()}, self.count)
+        """Return a copy outside the graph. A metric may be a parameter, which an update changes."""
+        return Score({n: value.detach().clone() for n, value in self.values.items()}, self.count)
 
 
 class HostCopy:

@@ -23,7 +23,7 @@ class BatchSource(ABC):
 
     Attributes:
         length: Batches in an epoch, if the loader knows.
-        divides_itself: The user's loader gives each rank other samples. Known after `settle`.
+        divides_itself: The loader gives each rank other samples. Set by `resolve_sharding`.
     """
 
     divides_itself = False

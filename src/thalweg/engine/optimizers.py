@@ -60,6 +60,7 @@ class Optimizers:
         """
         rates = [(group, group["lr"]) for group in self._groups()]
         sizes = [(member.state, len(member.state)) for member in self.members]
+        empty = [own for member in self.members for own in member.state.values() if not own]
 
         def restore() -> None:
             for group, lr in rates:
@@ -67,6 +68,8 @@ class Optimizers:
             for state, size in sizes:
                 while len(state) > size:
                     state.popitem()
+            for own in empty:
+                own.clear()
 
         return restore
 

@@ -33,7 +33,7 @@ class StepTensors:
 
 
 class Step:
-    """The passes, and an update that the device makes only if all their numbers are ordinary.
+    """The passes, and an update that the device makes only if no number is near overflowing.
 
     Once the device has refused an update, it refuses all later ones until `resume` is called. So
     the host can queue steps without waiting, and still finds the weights that the bad step saw.
@@ -50,7 +50,8 @@ class Step:
         self._needs_host = strategy.ranks.size > 1 or bool(recipe.spike_guard)
         self._modules = [module for module in modules if running_statistics(module)]
         self._device = optimizers.parameters[0].device
-        self._halted = torch.zeros((), dtype=torch.float32, device=self._device)
+        with torch.inference_mode(False):  # or no step could write to it
+            self._halted = torch.zeros((), dtype=torch.float32, device=self._device)
         self._one = torch.ones_like(self._halted)
         largest = min(torch.finfo(parameter.dtype).max for parameter in optimizers.parameters)
         self._limit = min(SQUARE_OVERFLOWS, math.sqrt(largest))
@@ -71,9 +72,8 @@ class Step:
         grads = self._strategy.gradients()
         norms = self._norms(grads)
         if grads:
-            torch.where(
-                self._are_ordinary(scores, norms), self._halted, self._one, out=self._halted
-            )
+            is_healthy = self._is_healthy(scores, norms)
+            torch.where(is_healthy, self._halted, self._one, out=self._halted)
         else:
             self._halted.fill_(1)
         if self._clip and grads:
@@ -94,7 +94,7 @@ class Step:
         statistics = self.statistics()
         return [self._strategy.norm(grads), *([global_norm(statistics)] if statistics else [])]
 
-    def _are_ordinary(self, scores: list[Score], norms: list[Tensor]) -> Tensor:
+    def _is_healthy(self, scores: list[Score], norms: list[Tensor]) -> Tensor:
         """Tell whether every number is far from overflowing, and every weight is positive."""
         logs = [score.count.log() for score in scores if isinstance(score.count, Tensor)]
         numbers = [*norms, *(score.loss for score in scores), *logs]

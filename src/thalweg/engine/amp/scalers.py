@@ -24,6 +24,7 @@ class Scaler:
     A scaler of your own overrides `get_scale`, `update` and the two state methods.
 
     Example:
+        >>> import torch
         >>> weight, scaler = torch.ones((), requires_grad=True), StaticScaler(128)
         >>> scaler.scale(weight / 2).backward()
         >>> scaler.step(torch.optim.SGD([weight], lr=1)), weight.item()
