@@ -1,12 +1,16 @@
 """`Recipe(compile=True)`. Most tests trace with torch's compiler but skip its slow C++ stage."""
 
+import contextlib
 import dataclasses
 import json
 import math
+import random
+import re
 import signal
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -100,6 +104,63 @@ def test_a_graph_break_is_named_and_gives_the_eager_result(runs, capsys):
     assert capsys.readouterr().err.count("graph break: Data-dependent branching") == 1
     assert (runs.call_count, run.exact) == (0, True)
     assert_same_bits(run.model, fit(noisy_net, branching, recipe=EAGER).model)
+
+
+@pytest.mark.parametrize("stream", [random, np.random], ids=["python", "numpy"])
+def test_a_loss_that_draws_from_another_stream_keeps_its_draws(runs, capsys, stream):
+    def jittered(model, batch):
+        return loss(model, batch)["loss"] * stream.uniform(1, 2)
+
+    run = fit(mlp, jittered, recipe=COMPILED, root="compiled")
+    assert re.search("falls back to eager mode.*random", capsys.readouterr().err)
+    assert_same_bits(run.model, fit(mlp, jittered, recipe=EAGER).model)
+
+
+def test_metrics_stay_out_of_the_compiled_backward_pass(monkeypatch):
+    def with_metrics(model, batch):
+        value = loss(model[0], batch)["loss"]
+        return {"loss": value, "infinite": (value + 100).exp(), "other": model[1](batch[0]).mean()}
+
+    monkeypatch.setattr(torch_compat, "inductor", torch._dynamo.lookup_backend("aot_eager"))
+    job = lambda: nn.ModuleList([mlp(), mlp()]), with_metrics, None
+    run = fit(*job, COMPILED, root="compiled")
+    assert not run.history["skipped"].any()
+    assert_same_bits(run.model, fit(*job, EAGER).model)
+
+
+def test_a_hook_that_is_added_later_is_called(runs):
+    engine = tw.Engine(mlp, loss, COMPILED)
+    engine.step(samples(8))
+    engine.model[2].register_forward_hook(lambda layer, inputs, output: output * 0)
+    assert engine.step(samples(8)).loss == pytest.approx(math.log(3))
+    assert runs.call_count == 2
+
+
+def test_a_hugging_face_model_is_compiled_whole(runs):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    batch = dict.fromkeys(["input_ids", "labels"], torch.arange(8).reshape(2, 4))
+    results = []
+    for recipe in (COMPILED, EAGER):
+        torch.manual_seed(0)
+        results.append(tw.Engine(GPT2LMHeadModel(config), None, recipe).step(batch))
+    assert (results[0], runs.call_count) == (results[1], 1)
+
+
+@pytest.mark.parametrize(
+    ("stances", "exact"),
+    [
+        (("force_eager", "default"), False),
+        (("default", "force_eager"), False),
+        (("force_eager", "force_eager"), True),
+    ],
+)
+def test_a_run_that_compiles_in_only_one_of_its_starts_is_not_exact(runs, stances, exact):
+    with torch.compiler.set_stance(stances[0]), pytest.raises(Stop):
+        fit(recipe=COMPILED, checkpoint_every=2, hooks=[stop_at(5)])
+    with torch.compiler.set_stance(stances[1]):
+        assert fit(recipe=COMPILED).exact == exact
 
 
 def test_a_compiler_that_is_switched_off_is_named(runs, capsys):
@@ -307,3 +368,15 @@ def test_a_step_that_cannot_be_replayed_says_why(
     )
     assert reason in capsys.readouterr().err
     assert graphs.replays == 0
+
+
+def test_a_capture_that_draws_on_the_host_is_dropped_and_takes_no_numbers(
+    graphs, monkeypatch, capsys
+):
+    # Without this fork, dropout moves the host's stream, as a draw on the host does under CUDA.
+    monkeypatch.setattr(torch.random, "fork_rng", contextlib.nullcontext)
+    with_and_without_replays(
+        monkeypatch, lambda root: fit(noisy_net, recipe=COMPILED, root=root).model
+    )
+    assert "draws random numbers on the host" in capsys.readouterr().err
+    assert (graphs.captures, graphs.replays) == (1, 0)

@@ -1,14 +1,17 @@
 import json
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support.jobs import Stop, assert_same_bits, fit, loader, mlp, noisy_net, stop_at
-from support.ranks import on_ranks
+from support.ranks import on_ranks, rank
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 import thalweg as tw
+from thalweg.engine import determinism
 
 WARN, STRICT = 1, 2
 
@@ -111,22 +114,67 @@ def test_a_strict_mode_that_the_user_has_set_is_not_relaxed():
         torch.set_deterministic_debug_mode(0)
 
 
-@pytest.mark.parametrize("shard", [False, True])
-def test_ranks_relax_together(shard):
+def scattering_the_last_batch(model, batch):
+    return (scattering if len(batch[0]) < 4 and rank() == ranks() - 1 else doubling)(model, batch)
+
+
+def ranks():
+    return torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+
+
+def strict_ranks(as_on_a_gpu=True):
+    lenient = set() if as_on_a_gpu else determinism.SAME_KERNELS_IN_STRICT_MODE
+    return mock.patch.object(determinism, "SAME_KERNELS_IN_STRICT_MODE", lenient)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_an_operation_that_one_rank_meets_late_is_named_and_changes_nothing(size):
     def train():
-        runs = [fit(mlp, own, shard=shard) for own in (scattering, doubling)]
+        runs = [fit(mlp, own, loader(43)) for own in (scattering_the_last_batch, doubling)]
+        assert_same_bits(runs[0].model, runs[1].model)
+        return [causes(run) for run in runs]
+
+    assert on_ranks(size, train) == [[["put_"], []]] * size
+
+
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+@pytest.mark.parametrize("shard", [False, True])
+def test_ranks_relax_together(shard, as_on_a_gpu):
+    def train():
+        with strict_ranks(as_on_a_gpu):
+            runs = [fit(mlp, own, shard=shard) for own in (scattering, doubling)]
         assert_same_bits(runs[0].model, runs[1].model)
         return [causes(run) for run in runs]
 
     assert on_ranks(2, train) == [[["put_"], []]] * 2
 
 
-def test_ranks_that_meet_such_an_operation_late_are_told_the_way_on():
+def test_strict_ranks_try_a_static_graph_without_a_trace():
+    def train(strict):
+        torch.manual_seed(0)
+        model = DistributedDataParallel(mlp(), static_graph=True)
+        with strict_ranks(strict):
+            assert causes(fit(model, scattering, root=str(strict))) == ["put_"]
+        return model.state_dict()
+
+    assert_same_bits(*on_ranks(2, lambda: (train(True), train(False)))[0])
+
+
+def test_strict_ranks_that_meet_such_an_operation_late_are_told_the_way_on():
     def late(model, batch):
         return (scattering if len(batch[0]) < 4 else doubling)(model, batch)
 
     def train():
-        with pytest.raises(RuntimeError, match=r"put_ has no deterministic.*deterministic=False"):
+        way_on = r"put_ has no deterministic.*deterministic=False"
+        with strict_ranks(), pytest.raises(RuntimeError, match=way_on):
             fit(mlp, late, loader(44))
 
     assert on_ranks(2, train) == [None] * 2
+
+
+def test_a_model_that_the_user_compiles_gets_a_deterministic_inductor():
+    from torch._inductor import config
+
+    seen = []
+    fit(hooks=[lambda result: seen.append(config.deterministic)])
+    assert (set(seen), config.deterministic) == ({True}, False)

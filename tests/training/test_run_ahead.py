@@ -194,3 +194,29 @@ def test_a_checkpoint_among_queued_steps_holds_its_own_step(monkeypatch):
         resumed = train("runs")
     assert resumed.steps_trained < STEPS
     assert_same_bits(resumed.model, unbroken.model)
+
+
+class MomentumEncoder(nn.Module):
+    def __init__(self, assigns):
+        super().__init__()
+        self.query, self.key = nn.Linear(6, 3), nn.Linear(6, 3).requires_grad_(False)
+        self.assigns = assigns
+
+    def forward(self, x):
+        with torch.no_grad():
+            if self.assigns:
+                self.key.weight.data = self.key.weight.lerp(self.query.weight, 0.1)
+            else:
+                self.key.weight.lerp_(self.query.weight, 0.1)
+        return self.query(x) + self.key(x)
+
+
+@pytest.mark.parametrize("assigns", [False, True])
+def test_the_host_waits_for_a_forward_pass_that_changes_parameters(assigns):
+    def train(root):
+        job = lambda: MomentumEncoder(assigns), noisy_loss, faulty({3: "nan"}), tw.Recipe(steps=8)
+        return fit(*job, root=root, **QUIET).model
+
+    expected = train("waiting")
+    with ahead():
+        assert_same_bits(train("ahead"), expected)

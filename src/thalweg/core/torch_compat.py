@@ -5,9 +5,10 @@ A fallback is slower or sees less than the private name, and says so where that 
 
 import importlib
 import itertools
+import logging
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -223,12 +224,16 @@ def is_graph_break(error: Exception) -> bool:
     return any(kind.__name__ in ("Unsupported", "UserError") for kind in type(error).__mro__)
 
 
+def draws_from_python(graph: torch.fx.GraphModule) -> bool:
+    """Tell whether a traced graph takes numbers from Python's `random`."""
+    return any(n.name.startswith("random_value") for n in graph.graph.find_nodes(op="placeholder"))
+
+
 def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     """Compile with Inductor, keeping eager random numbers. The fallback runs `graph` as it is."""
     module = _module("torch._inductor.compile_fx")
     if (compile_fx := getattr(module, "compile_fx", None)) is None:
         return graph
-    # Inductor would otherwise choose among its reduction kernels by timing them.
     wanted = {
         "fallback_random": True,
         "deterministic": torch.are_deterministic_algorithms_enabled(),
@@ -238,13 +243,34 @@ def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., An
     return compiled
 
 
-def compiling_backward_at_once() -> AbstractContextManager[object]:
-    """Return a context in which `torch.compile` also compiles the backward pass, without autocast.
+def deterministic_inductor() -> AbstractContextManager[object]:
+    """Keep the Inductor of a model that the user has compiled from choosing kernels by timing."""
+    return _patched(sys.modules.get("torch._inductor.config"), deterministic=True)
 
-    In the fallback that happens within `backward()`, where a failure ends the step with an error.
+
+@contextmanager
+def compiling_like_eager() -> Iterator[None]:
+    """Have `torch.compile` keep NumPy's random stream, and notice hooks that are added later.
+
+    It also compiles the backward pass at once and without autocast. In the fallback that happens
+    within `backward()`, where a failure ends the step with an error.
     """
-    config = _module("torch._functorch.config")
-    wanted = {"force_non_lazy_backward_lowering": True, "backward_pass_autocast": "off"}
+    dynamo, autograd = _module("torch._dynamo.config"), _module("torch._functorch.config")
+    # transformers adds this method, which would be a graph break in many of its models.
+    once = [logging.Logger.warning_once] if hasattr(logging.Logger, "warning_once") else []
+    with (
+        _patched(
+            dynamo,
+            use_numpy_random_stream=True,
+            skip_nnmodule_hook_guards=False,
+            ignore_logging_functions={*getattr(dynamo, "ignore_logging_functions", ()), *once},
+        ),
+        _patched(autograd, force_non_lazy_backward_lowering=True, backward_pass_autocast="off"),
+    ):
+        yield
+
+
+def _patched(config: Any, **wanted: Any) -> AbstractContextManager[object]:
     return config.patch(options) if (options := _known(config, wanted)) else nullcontext()
 
 

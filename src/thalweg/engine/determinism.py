@@ -3,13 +3,19 @@
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
 
+from thalweg.core import torch_compat
 from thalweg.core.notices import warn
+from thalweg.parallel.context import DistContext
+
+# Kinds of device on which strict mode only raises, and chooses the kernels that warning mode does.
+SAME_KERNELS_IN_STRICT_MODE = {"cpu"}
 
 _WARN, _STRICT = 1, 2  # torch's deterministic debug modes
 # Torch's words, which are the same in the error and in the warning.
@@ -25,12 +31,13 @@ class Determinism:
 
     Attributes:
         causes: Why the run is not exact: operations without a deterministic form, and settings.
+        is_strict: Whether `strict` has anything to switch on.
     """
 
-    def __init__(self, device: torch.device, *, enabled: bool) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, ranks: DistContext, *, enabled: bool) -> None:
+        self._device, self._ranks = device, ranks
         self.causes: list[str] = [] if enabled else ["deterministic=False"]
-        self._is_strict = False
+        self.is_strict = False
         self._until_the_end = ExitStack()
 
     @contextmanager
@@ -52,11 +59,17 @@ class Determinism:
             os.environ.setdefault("NCCL_ALGO", "Ring")  # the algorithm sets the order of the sums
         settings: Any = torch.utils.deterministic
         mode, fill = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
-        self._is_strict = mode != _STRICT  # a strict mode that the user has set is never relaxed
+        self.is_strict = mode != _STRICT  # a strict mode that the user has set is never relaxed
         # Filling every new tensor with NaN is a debugging aid that comes with the mode, at a cost.
         settings.fill_uninitialized_memory = fill and mode > 0
         try:
-            with _mode(max(mode, _WARN)), self._until_the_end:
+            with (
+                _mode(max(mode, _WARN)),
+                torch_compat.deterministic_inductor(),
+                self._until_the_end,
+            ):
+                if self._ranks.size > 1 and self._device.type in SAME_KERNELS_IN_STRICT_MODE:
+                    self.relax()  # ranks could not start a step again after its error
                 yield
         finally:
             settings.fill_uninitialized_memory = fill
@@ -64,21 +77,24 @@ class Determinism:
     @contextmanager
     def strict(self) -> Iterator[None]:
         """Have an operation without a deterministic form raise, unless the mode was relaxed."""
-        with _mode(_STRICT if self._is_strict else torch.get_deterministic_debug_mode()):
+        with _mode(_STRICT if self.is_strict else torch.get_deterministic_debug_mode()):
             yield
 
     def operation_behind(self, error: Exception) -> str | None:
         """Name the operation that `strict` has refused, if that is what the error says."""
-        found = re.match(_NO_DETERMINISTIC_FORM, str(error)) if self._is_strict else None
+        found = re.match(_NO_DETERMINISTIC_FORM, str(error)) if self.is_strict else None
         return found[1] if found else None
 
-    def relax(self, operations: Iterable[str]) -> None:
-        """If there are any, allow them and all others from now on, and list each as a cause."""
-        for operation in operations:
-            self.note(operation)
-            if self._is_strict:
-                self._is_strict = False
-                self._until_the_end.enter_context(self.listing())
+    def relax(self) -> None:
+        """From now on, allow operations without a deterministic form, and list each as a cause."""
+        if self.is_strict:
+            self.is_strict = False
+            self._until_the_end.enter_context(self.listing())
+
+    def share_causes(self) -> None:
+        """Give every rank the causes of all. They call this together."""
+        for cause in chain(*self._ranks.gather([*self.causes])):
+            self.note(cause)
 
     @contextmanager
     def listing(self) -> Iterator[None]:

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch import nn
-
 from thalweg.core import models
 from thalweg.core.batches import clone, cpu_copy
 from thalweg.core.checks import check_nonnegative
@@ -111,15 +109,15 @@ class Engine:
         self._searches = any(needs_closure(type(member)) for member in self._optimizers.members)
         self._rng = objective.rng(self.model) if recipe.accumulate > 1 else None
 
-        aux_modules = objective.aux_modules(self.model)
-        self._state = self._register_state(aux_modules, is_sharded=shards is not None)
+        self._aux_modules = objective.aux_modules(self.model)
+        self._state = self._register_state(is_sharded=shards is not None)
         components = Components(
             objective, self._optimizers, self.precision, self.scaler, self._state, self._ranks
         )
         self._strategy = selection.strategy_for(
             shards or self.model, recipe, components, self._nodes
         )
-        modules = [*self.model.modules(), *aux_modules.modules()]
+        modules = [*self.model.modules(), *self._aux_modules.modules()]
         step = CompiledStep if recipe.compile else Step
         self._step = step(self._strategy, components, recipe, modules)
 
@@ -170,7 +168,7 @@ class Engine:
         """Continue from a `state_dict`, which may come from another device."""
         self._state.load_state_dict(state)
 
-    def _register_state(self, aux_modules: nn.Module, *, is_sharded: bool) -> StateRegistry:
+    def _register_state(self, *, is_sharded: bool) -> StateRegistry:
         rollback, forward, per_rank = Scope.ROLLBACK, Scope.FORWARD, Scope.PER_RANK
         own_weights = per_rank if is_sharded else Scope.CHECKPOINT
         own_moments = per_rank if is_sharded or self._nodes else Scope.CHECKPOINT
@@ -179,7 +177,7 @@ class Engine:
         register("model", Weights(self.model), rollback | own_weights)
         register("buffers", Buffers(self.model, persistent=False), rollback | forward | per_rank)
         register("optimizer", self._optimizers, rollback | own_moments)
-        register("loss_buffers", Buffers(aux_modules, persistent=True), forward | per_rank)
+        register("loss_buffers", Buffers(self._aux_modules, persistent=True), forward | per_rank)
         register("scaler", self.scaler)
         register("spike_guard", self._spikes or Unused(), own_moments)
         register("random", RNGState(self._device))
@@ -195,16 +193,18 @@ class Engine:
         guarded: bool,
         ahead: int = 0,
         reseed: Callable[[], None] | None = None,
+        copy: Sequence[Any] | None = None,
     ) -> Attempt:
         """Queue a step on the device, without waiting for it.
 
         Args:
             ahead: How many steps are queued before it. They are taken to be healthy.
+            copy: The batches' `untouched_copy`, if one has been made.
         """
         lr = check_nonnegative("The schedule's rate", self._schedule(self.updates + ahead))
         if self._rng and guarded and reseed is None:  # a weight may turn out to be 0
             reseed = partial(self._rng.load_state_dict, self._rng.state_dict())
-        kept = untouched_copy(batches, self._device) if reseed else batches
+        kept = (copy or untouched_copy(batches, self._device)) if reseed else batches
         scale, start = self.scaler.get_scale(), ForwardSnapshot(self._state)
         restore_optimizers = self._optimizers.backup_for_skip() if guarded else None
         try:

@@ -4,11 +4,12 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
-from itertools import chain
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
+from thalweg.core import torch_compat
 from thalweg.core.batches import to_device
 from thalweg.core.notices import warn
 from thalweg.core.objective import Loss
@@ -55,12 +56,10 @@ class QueuedEngine(Engine):
         self._step_rng, self._determinism = rng, determinism
         self._waiting: deque[Sequence[Any]] = deque()
         self._running: deque[Attempt] = deque()
-        self._has_launched = False
+        self._lookahead = 0 if self._freezer else LOOKAHEAD.get(self._device.type, 0)
         self._compiler = self._step.compiler if isinstance(self._step, CompiledStep) else None
         if self._compiler:  # a resumed run would compile again, and give up at another step
-            self._compiler.on_late_failure = partial(
-                determinism.note, "a late fallback of compile=True"
-            )
+            self._compiler.on_switch = partial(determinism.note, "compile=True for only some steps")
 
     @property
     def is_idle(self) -> bool:
@@ -85,8 +84,7 @@ class QueuedEngine(Engine):
                     if isinstance(end, StopIteration):
                         return
                     raise
-                lookahead = LOOKAHEAD.get(self._device.type, 0)
-                if not lookahead or self._freezer or not self._step.can_guard:
+                if not self._lookahead or not self._step.can_guard:
                     yield from self._results(leave=0)
                     self._seed(self.steps)
                     yield self.step(*batches)
@@ -94,7 +92,7 @@ class QueuedEngine(Engine):
                 # Several batches stay where they are, since together they may outgrow the device.
                 self._waiting.append(batches if batches[1:] else to_device(batches, self._device))
                 step = self.steps + len(self._running) + 1
-                yield from self._results(leave=0 if wait_after(step) else lookahead)
+                yield from self._results(leave=0 if wait_after(step) else self._lookahead)
         finally:  # after an error, a bad step that nobody has read must not stay in the buffers
             if refused := next((a for a in self._running if a.was_refused), None):
                 refused.start.restore()
@@ -105,12 +103,18 @@ class QueuedEngine(Engine):
         if self._compiler:
             self._compiler.expect(batch)
         self._seed(0)
+        writes = self._parameter_writes()
         if ranks.size == 1:
-            score, external_params = self._strictly(self._trial_pass, [batch], step=0, copy=True)
+            copy = untouched_copy([batch], self._device)
+            score, external_params = self._strictly(self._trial_pass, [batch], copy, step=0)
         else:  # ranks cannot start a step again, so they find out now what strict mode would refuse
             with determinism.listing():
-                score, external_params = self._trial_pass([batch])
-            determinism.relax(chain(*ranks.gather([*determinism.causes])))
+                score, external_params = self._trial_pass([batch], backward=determinism.is_strict)
+            determinism.share_causes()
+            if determinism.causes:
+                determinism.relax()
+        if self._parameter_writes() != writes:  # as in a momentum encoder
+            self._lookahead = 0  # a queued step's writes could not be undone
         if external_params:
             warn(
                 f"The loss depends on {len(external_params)} trainable parameters outside the "
@@ -119,18 +123,25 @@ class QueuedEngine(Engine):
             )
         return float(score.loss) if ranks.size == 1 else mean_loss(gathered([score], ranks.gather))
 
-    def _trial_pass(self, batches: Sequence[Any]) -> tuple[Score, set[Tensor]]:
-        strategy, differentiates = self._strategy, self._ranks.size > 1
+    def _trial_pass(
+        self, batches: Sequence[Any], *, backward: bool = False
+    ) -> tuple[Score, set[Tensor]]:
+        strategy = self._strategy
         with ForwardSnapshot(self._state).revisited():
             with strategy.computing():
                 if (score := strategy.forward(batches[0])).weight > 0:
                     strategy.scaled_loss(score)
                 external_params = strategy.external_params(score)
-                if differentiates:
+                if backward:
                     strategy.backward(score)
-            if differentiates:
+            if backward:
                 strategy.discard(batches[0])
         return score.detach(), external_params
+
+    def _parameter_writes(self) -> list[tuple[int, int]]:
+        parameters = [*self.model.parameters(), *self._aux_modules.parameters()]
+        plain = [p for p in parameters if type(p) is nn.Parameter and p.layout is torch.strided]
+        return [(torch_compat.write_count(p), p.data_ptr()) for p in plain if not p.is_inference()]
 
     def _results(self, *, leave: int) -> Iterator[StepResult]:
         """Launch the waiting steps, and finish all but the last `leave` that are running."""
@@ -167,19 +178,23 @@ class QueuedEngine(Engine):
         self._step_rng.seed(self.recipe.seed, "step", step, *self._ranks.salt)
 
     def _launch(self, batches: Sequence[Any], *, ahead: int = 0, **options: Any) -> Attempt:
-        launch = partial(super()._launch, ahead=ahead, **options)
-        is_first, self._has_launched = not self._has_launched, True
-        return self._strictly(launch, batches, step=self.steps + ahead, copy=is_first)
+        copy = untouched_copy(batches, self._device)
+        launch = partial(super()._launch, ahead=ahead, copy=copy, **options)
+        return self._strictly(launch, batches, copy, step=self.steps + ahead)
 
     def _strictly(
-        self, passes: Callable[[Sequence[Any]], T], batches: Sequence[Any], *, step: int, copy: bool
+        self,
+        passes: Callable[[Sequence[Any]], T],
+        batches: Sequence[Any],
+        copy: Sequence[Any],
+        *,
+        step: int,
     ) -> T:
         """Run a step's passes in strict mode. If that refuses an operation, relax it and retry.
 
         Args:
-            copy: Keep the batches as they are for the retry, in case the loss changes them.
+            copy: The batches for the retry, in case the loss changes them.
         """
-        kept = untouched_copy(batches, self._device) if copy else batches
         try:
             with self._determinism.strict():
                 return passes(batches)
@@ -191,9 +206,10 @@ class QueuedEngine(Engine):
                     f"{operation} has no deterministic form, and the first batch did not use it, "
                     "so the ranks are in strict mode. Go on with fit(..., deterministic=False)."
                 ) from error
-        self._determinism.relax([operation])
+        self._determinism.note(operation)
+        self._determinism.relax()
         self._seed(step)
-        return passes(kept)
+        return passes(untouched_copy(copy, self._device))
 
     def _update(self, attempt: Attempt, grad_norm: float, loss: float) -> Overflow | None:
         with self._determinism.strict() if self._searches else nullcontext():

@@ -17,6 +17,7 @@ class Checkpointer:
     """Every rank has one, and calls it together with the others.
 
     Args:
+        before_save: Called on every rank as a checkpoint is taken.
         flush: Makes safe the files that a checkpoint counts on. It runs in the writer's thread.
     """
 
@@ -26,10 +27,11 @@ class Checkpointer:
         checkpoints: Checkpoints,
         schedule: CheckpointSchedule,
         writer: BackgroundWriter,
+        before_save: Callable[[], None],
         flush: Callable[[], None],
     ) -> None:
         self._job, self._checkpoints, self._schedule = job, checkpoints, schedule
-        self._writer, self._flush = writer, flush
+        self._writer, self._before_save, self._flush = writer, before_save, flush
         self._saved_step, self._is_due = 0, False
 
     def resume(self) -> None:
@@ -63,6 +65,7 @@ class Checkpointer:
         job, registry = self._job, self._job.engine.state
         if self._saved_step == job.engine.steps:
             return
+        self._before_save()
         state = registry.state_dict(Scope.CHECKPOINT if job.ranks.is_rank_zero else Scope.PER_RANK)
         if job.shards:
             state = registry.map_rows(lambda rows: {ROWS_KEY: rows}, state)

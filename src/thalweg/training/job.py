@@ -74,7 +74,7 @@ class Job:
         self.model, self.recipe, self.ranks = model, recipe, ranks
         self.rank_zero = RankZero(ranks, self)
         self.device = devices.choose_device(ranks.device, model)
-        self.determinism = Determinism(self.device, enabled=deterministic)
+        self.determinism = Determinism(self.device, ranks, enabled=deterministic)
         self.shards: ShardedModel | None = None
         self._will_shard = shard and ranks.size > 1
         if shard and not self._will_shard:

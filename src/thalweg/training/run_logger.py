@@ -41,7 +41,7 @@ class RunLogger:
         record.starts.append(start)
         record.status, record.error, record.weights = "running", None, None
         record.write(directory.path)
-        self._note_nondeterminism()
+        self.note_nondeterminism()
 
         directory.mark_report_outdated()
         files.remove_partial(directory.path)
@@ -70,7 +70,7 @@ class RunLogger:
         if result.rolled_back_to is not None:
             row["rolled_back_to"] = result.rolled_back_to
         self.append(row)
-        self._note_nondeterminism()
+        self.note_nondeterminism()
 
     def append(self, row: Mapping[str, Any]) -> None:
         """Add a row to the history, and put its new length and the time into the position."""
@@ -105,14 +105,15 @@ class RunLogger:
         record.weights = {"fingerprint": identity.weights_digest(self._job.model)}
         record.write(self._directory.path)
 
-    def _note_nondeterminism(self) -> None:
+    def note_nondeterminism(self) -> None:
+        """Store and announce any new reason why the run is not exact."""
         record = self._record
         if new := [c for c in self._job.determinism.causes if c not in record.nondeterministic]:
             record.nondeterministic += new
             record.write(self._directory.path)
             logger.warning(
                 "This run is not exact: resumed or repeated, it may end with other bits. "
-                f"Not deterministic: {', '.join(new)}."
+                f"That is because of {', '.join(new)}."
             )
 
 

@@ -51,7 +51,12 @@ class Trainer:
 
         flush = partial(_flush, directory, observers) if claimed else lambda: None
         self._checkpointer = Checkpointer(
-            job, directory.checkpoints, options.schedule, self._writer, flush
+            job,
+            directory.checkpoints,
+            options.schedule,
+            self._writer,
+            self._note_nondeterminism,
+            flush,
         )
         self._checkpointer.resume()
         self.first_step = job.engine.steps
@@ -150,6 +155,12 @@ class Trainer:
             except (OSError, RuntimeError) as second:  # a full disk or a lost GPU must not hide it
                 error.add_note(f"The run's status could not be stored either: {second}")
             raise
+
+    def _note_nondeterminism(self) -> None:
+        """Record what was not deterministic on any rank, before a checkpoint can depend on it."""
+        self._job.determinism.share_causes()
+        if self._run_logger:
+            self._run_logger.note_nondeterminism()
 
     def _finish(self) -> None:
         assert self._run_logger is not None

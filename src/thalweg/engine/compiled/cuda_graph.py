@@ -30,7 +30,9 @@ class CudaRecorder:
         graph, mode = torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
         # thread_local, since a DataLoader's pinning thread keeps calling CUDA.
         recording = torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local")
-        with torch.cuda.device(self._device), recording:
+        # If CUDA rejects the capture, `recording` raises before it leaves its stream.
+        current = torch.cuda.stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.device(self._device), current, recording:
             # A wait must fail in torch. One that reached CUDA would spoil the random generator.
             _set_sync_debug_mode("error")
             try:

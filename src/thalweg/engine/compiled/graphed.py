@@ -94,10 +94,10 @@ class GraphedStep:
         used += [leaf for leaf in leaves(batches) if isinstance(leaf, int | float)]
         for batch in batches:
             with self._strategy.computing():
-                probed = self._compiler.probe(partial(self._strategy.forward, batch))
-            if probed is None:
+                call = self._compiler.intercept(partial(self._strategy.forward, batch))
+            if call is None:
                 raise _NotGraphableError("the loss is not compiled")
-            used += [probed[0], *probed[1]]
+            used += [call[0], *call[1]]
         self._require_on_device(used)
         addresses = [value.data_ptr() if isinstance(value, Tensor) else value for value in used]
         return [self._scaler.get_scale(), self._optimizers.settings(), *addresses]
@@ -112,12 +112,17 @@ class GraphedStep:
             raise _NotGraphableError("the loss gets new tensors or other numbers at every step")
 
     def _capture(self, step: Callable[[], StepTensors]) -> Callable[[], StepTensors]:
+        host_rng = torch.get_rng_state()
         try:
             with self._optimizers.capturable():
                 replay_kernels, outputs = self._recorder.capture(step)
+            if not torch.equal(host_rng, torch.get_rng_state()):
+                raise _NotGraphableError("the loss draws random numbers on the host")
         except RuntimeError as error:
             cause = str(error).partition("\n")[0].rstrip(".")
             raise _NotGraphableError(f"its capture failed: {cause}") from error
+        finally:
+            torch.set_rng_state(host_rng)  # the step is still to be made
         self._require_on_device([*leaves(outputs)])
         grads = [(parameter, parameter.grad) for parameter in self._optimizers.parameters]
 

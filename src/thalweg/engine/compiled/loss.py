@@ -1,7 +1,8 @@
 """The model and the loss under `torch.compile`, such that a resumed run has the same bits."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import is_dataclass
 from types import FunctionType
 from typing import Any
 
@@ -13,12 +14,12 @@ from thalweg.core.notices import logger
 from thalweg.core.objective import Objective
 
 
-class _Probed(BaseException):
+class _Intercepted(BaseException):
     """Carries the compiled graph and its inputs out of a call, in place of running it."""
 
 
-class _SwitchedOffError(Exception):
-    """Torch has declined to compile, as it does under `TORCH_COMPILE_DISABLE=1`."""
+class _Declined(BaseException):
+    """Says why the loss is not compiled. Torch would wrap an `Exception` in one of its own."""
 
 
 class LossCompiler:
@@ -29,16 +30,19 @@ class LossCompiler:
     that this process has seen.
 
     Attributes:
-        on_late_failure: Called if compiling fails after compiled steps have been made.
+        on_switch: Called if a run has both compiled and fallen back, in this process or another.
     """
 
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
-        self.on_late_failure: Callable[[], None] = lambda: None
+        self.on_switch: Callable[[], None] = lambda: None
         self._shapes: list[str] | None = None
         self._compiled: Callable[..., Any] | None = None
         self._has_run = self._has_failed = self._has_met_other_shapes = False
-        self._probing: list[bool] = []  # shared with the compiled code, which torch's caches keep
+        self._failed_earlier = False
+        self._intercepting: list[
+            bool
+        ] = []  # shared with the compiled code, which torch's caches keep
 
     def expect(self, batch: Any) -> None:
         """Compile for this batch's shapes, unless they are settled."""
@@ -49,7 +53,7 @@ class LossCompiler:
         logger.warning(f"compile=True falls back to eager mode, since {reason}.")
         self._has_failed = True
         if self._has_run:
-            self.on_late_failure()
+            self.on_switch()
 
     @contextmanager
     def applied(self, batches: Sequence[Any]) -> Iterator[bool]:
@@ -64,28 +68,28 @@ class LossCompiler:
         finally:
             self._objective.invoke = eager
 
-    def probe(self, forward: Callable[[], object]) -> tuple[object, Sequence[Any]] | None:
+    def intercept(self, forward: Callable[[], object]) -> tuple[object, Sequence[Any]] | None:
         """Return the graph that `forward` would run, and its inputs, but run nothing.
 
         Torch's guards choose the graph, so it differs if any Python value that the loss reads does.
         Call this within `applied`. None means that the loss cannot be compiled.
         """
-        self._probing.append(True)
+        self._intercepting.append(True)
         try:
             forward()
-        except _Probed as probed:
-            return probed.args or None
+        except _Intercepted as call:
+            return call.args or None
         finally:
-            self._probing.clear()
+            self._intercepting.clear()
         return None
 
-    def state_dict(self) -> list[str] | None:
-        return self._shapes
+    def state_dict(self) -> dict[str, Any]:
+        return {"shapes": self._shapes, "has_run": self._has_run, "has_failed": self._has_failed}
 
-    def load_state_dict(self, state: list[str] | None) -> None:
-        self._shapes = (
-            self._shapes or state
-        )  # the trial pass knows better, on other ranks than then
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        # The trial pass's shapes win, since another number of ranks splits batches differently.
+        self._shapes = self._shapes or state["shapes"]
+        self._has_run, self._failed_earlier = state["has_run"], state["has_failed"]
 
     def _fits(self, batch: Any) -> bool:
         if (shapes := _shapes_of(batch)) != self._shapes and not self._has_met_other_shapes:
@@ -98,31 +102,35 @@ class LossCompiler:
 
     def _invoke(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._has_failed:
-            self._compiled = self._compiled or _compile(self._probing)
+            self._compiled = self._compiled or _compile(self._intercepting)
             try:
-                with torch_compat.compiling_backward_at_once():
+                with torch_compat.compiling_like_eager():
                     result = self._compiled(function, args, kwargs)
-            except _SwitchedOffError:
-                self.give_up("torch.compile is switched off")
+            except _Declined as reason:
+                self.give_up(str(reason))
             except Exception as error:
                 if not torch_compat.is_compiler_error(error):
                     raise
                 self.give_up(_reason(error))
             else:
                 self._has_run = True
+                if self._failed_earlier:
+                    self.on_switch()
                 return result
-        if self._probing:
-            raise _Probed
+        if self._intercepting:
+            raise _Intercepted
         return function(*args, **kwargs)
 
 
-def _compile(probing: list[bool]) -> Callable[..., Any]:
+def _compile(intercepting: list[bool]) -> Callable[..., Any]:
     def backend(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        if torch_compat.draws_from_python(graph):  # torch 2.13 reads these as the wrong dtype
+            raise _Declined("the loss draws from Python's random. Draw from torch instead")
         compiled = torch_compat.inductor(graph, example_inputs)
 
         def run(*inputs: Any) -> Any:
-            if probing:
-                raise _Probed(compiled, inputs)
+            if intercepting:
+                raise _Intercepted(compiled, inputs)
             return compiled(*inputs)
 
         return run
@@ -134,8 +142,16 @@ def _compile(probing: list[bool]) -> Callable[..., Any]:
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not torch.compiler.is_compiling():  # torch would raise too, but only after the call
-        raise _SwitchedOffError
-    return function(*args, **kwargs)
+        raise _Declined("torch.compile is switched off")
+    result = function(*args, **kwargs)
+    if not isinstance(result, Mapping):
+        return result
+    # The backward pass would send zeros through the other outputs, and 0 times inf is NaN.
+    result = result if is_dataclass(result) else dict(result)
+    for name, value in [*result.items()]:
+        if name != "loss" and isinstance(value, torch.Tensor):
+            result[name] = value.detach()
+    return result
 
 
 def _shapes_of(batch: Any) -> list[str]:

@@ -26,7 +26,7 @@ class CompiledStep(Step):
     ) -> None:
         super().__init__(strategy, components, recipe, modules)
         self.compiler = LossCompiler(components.objective)
-        components.state.register("compiled_shapes", self.compiler, Scope.OPTIONAL)
+        components.state.register("compiler", self.compiler, Scope.OPTIONAL)
         self._accumulate = recipe.accumulate
         self._graphed = None
         if obstacle := _obstacle(strategy, recipe):

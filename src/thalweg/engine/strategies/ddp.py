@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from thalweg.core import models, torch_compat
-from thalweg.core.batches import PaddingBatch
+from thalweg.core.batches import PaddingBatch, clone
 from thalweg.core.norms import all_finite, densify, gradients_of
 from thalweg.core.scores import Score
 from thalweg.engine.boost.adasum import Nodes
@@ -103,7 +103,11 @@ class UserDDP(DDP):
 
     def forward(self, batch: Any) -> Score:
         with nullcontext() if self._is_syncing else self._wrapper.no_sync():
-            return Distributed.forward(self, batch)  # no anchor could reach the user's wrapper
+            return Distributed.forward(self, batch)  # DDP's stand-in loss would bypass the wrapper
+
+    def backward(self, score: Score, share: float | Tensor = 1.0) -> None:
+        if not self._is_new:  # under static_graph, the first must communicate, as `discard`'s does
+            super().backward(score, share)
 
     def forward_backward(self, batches: Sequence[Any], *, wait: bool = True) -> list[Score]:
         if self._is_new:  # DDP reorders its buckets after its first pass, so get that over with
@@ -115,7 +119,7 @@ class UserDDP(DDP):
         self._is_new = False
         self.zero_grad()
         with ForwardSnapshot(self._state).revisited(), self.computing():
-            self.backward(self._synced_forward(PaddingBatch(batch)))
+            self.backward(self._synced_forward(PaddingBatch(clone(batch))))
         self.zero_grad()
 
     def _wrap(self) -> DistributedDataParallel:
