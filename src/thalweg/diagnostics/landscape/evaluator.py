@@ -1,8 +1,7 @@
 """Evaluating the loss at points of a plane: in one process, and shared among the ranks."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import groupby
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -27,6 +26,7 @@ from thalweg.diagnostics.landscape.traced.traced_loss import MOST_AT_ONCE, Trace
 from thalweg.diagnostics.landscape.trajectory import Snapshot
 from thalweg.diagnostics.landscape.weight_plane import WeightPlane
 from thalweg.parallel.context import DistContext
+from thalweg.parallel.rank_zero import RankZero
 
 T = TypeVar("T")
 _PRECISION_CHECKS = 9
@@ -91,14 +91,11 @@ class PointEvaluator:
         return max(at_once, MOST_AT_ONCE) if self._eager.device.type == "cuda" else at_once
 
     def evaluate(self, requests: Sequence[PointRequest]) -> list[PointResult]:
-        results: list[PointResult] = []
-        for (precision, on_plane), alike in groupby(requests, _request_kind):
-            places = [request.place for request in alike]
-            if on_plane:
-                results += self._at_points(np.array(places), precision)
-            else:
-                results += [self._at_snapshot(i, precision) for i in np.array(places).tolist()]
-        return results
+        """Evaluate points that share a precision, or else snapshots."""
+        if requests and isinstance(requests[0].place, tuple):
+            points = np.array([request.place for request in requests])
+            return list(self._at_points(points, requests[0].precision))
+        return [self._at_snapshot(cast(int, number), precision) for precision, number in requests]
 
     @property
     def cheap_points(self) -> int:
@@ -170,14 +167,10 @@ class PointEvaluator:
             return None
 
 
-def _request_kind(request: PointRequest) -> tuple[str, bool]:
-    return request.precision, isinstance(request.place, tuple)
-
-
 class DistributedEvaluator:
-    """Splits points among the ranks' evaluators, and caches the results. It runs on rank 0.
+    """Splits points among the ranks' evaluators, and caches the results.
 
-    Only rank 0 decides what to measure, while the others `serve` it, so they cannot disagree.
+    Measure within `rank_zero.run`: only rank 0 decides what to measure, so ranks cannot disagree.
 
     Args:
         show: Takes the number of points done so far.
@@ -194,6 +187,7 @@ class DistributedEvaluator:
         self.local, self._ranks, self._cache = evaluator, ranks, cache
         self._precision, self._show = precision, show
         self._asked: set[str] = set()
+        self.rank_zero = RankZero(ranks, self)
 
     def at(self, points: Floats, precision: str | None = None) -> Metrics:
         """Measure at points of shape (n, directions)."""
@@ -234,10 +228,6 @@ class DistributedEvaluator:
         low, full = self.at(some)["loss"], self.at(some, "fp32")["loss"]
         return float(relative_error(low, full)[np.isfinite(full)].max(initial=0))
 
-    def stop_workers(self) -> None:
-        """Let the other ranks' `serve` return."""
-        self._ranks.broadcast(None)
-
     def _evaluate(self, requests: Sequence[PointRequest]) -> list[PointResult]:
         keys, known = [f"{r.precision} {r.place}" for r in requests], self._cache.results
         wanted = [*{k: r for k, r in zip(keys, requests, strict=True) if k not in known}.items()]
@@ -246,7 +236,7 @@ class DistributedEvaluator:
         size = self._ranks.size * (self.local.chunk_size(wanted[0][1]) if wanted else 1)
         for start in range(0, len(wanted), size):
             batch = dict(wanted[start : start + size])
-            results = _all_ranks(self.local, self._ranks, self._ranks.broadcast([*batch.values()]))
+            results = self.rank_zero.call_on_all(self._share, [*batch.values()])
             if len(known) >= _MOST_OUTPUTS:
                 results = [PointResult(result.values) for result in results]
             self._cache.add(dict(zip(batch, results, strict=True)))
@@ -254,18 +244,11 @@ class DistributedEvaluator:
             self._show(len(self._asked))
         return [known[key] for key in keys]
 
-
-def serve(evaluator: PointEvaluator, ranks: DistContext) -> None:
-    """Evaluate this rank's share of the requests from rank 0, until `stop_workers`."""
-    while (requests := ranks.broadcast(None)) is not None:
-        _all_ranks(evaluator, ranks, requests)
-
-
-def _all_ranks(
-    evaluator: PointEvaluator, ranks: DistContext, requests: Sequence[PointRequest]
-) -> list[PointResult]:
-    by_rank = ranks.gather(evaluator.evaluate(requests[ranks.rank :: ranks.size]))
-    return [by_rank[index % ranks.size][index // ranks.size] for index in range(len(requests))]
+    def _share(self, requests: Sequence[PointRequest]) -> list[PointResult]:
+        """Evaluate this rank's share of the requests, and return the results of all ranks."""
+        rank, size = self._ranks.rank, self._ranks.size
+        by_rank = self._ranks.gather(self.local.evaluate(requests[rank::size]))
+        return [by_rank[index % size][index // size] for index in range(len(requests))]
 
 
 def _requests(points: Floats, precision: str) -> list[PointRequest]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import nn
@@ -19,7 +19,7 @@ from thalweg.diagnostics.landscape import arrays
 from thalweg.diagnostics.landscape.basis import Basis, Plan, blended_buffers
 from thalweg.diagnostics.landscape.cache import FORMAT, PointCache
 from thalweg.diagnostics.landscape.eager_loss import EagerLoss
-from thalweg.diagnostics.landscape.evaluator import DistributedEvaluator, PointEvaluator, serve
+from thalweg.diagnostics.landscape.evaluator import DistributedEvaluator, PointEvaluator
 from thalweg.diagnostics.landscape.options import Options
 from thalweg.diagnostics.landscape.point_results import Floats
 from thalweg.diagnostics.landscape.progress import point_progress
@@ -124,19 +124,15 @@ class LandscapeSession:
         eager = EagerLoss(self.model, self.objective, self.batches)
         with eager.preserved():
             evaluator = PointEvaluator(eager, plan, directions, np.abs(ranges).max(axis=1), options)
-            if not ranks.is_rank_zero:
-                serve(evaluator, ranks)
-                return cast(T, ranks.broadcast(None))
-            cache = PointCache(self._file(directions, ".jsonl"))
-            with point_progress(title, most, shown=options.progress) as show:
+            cache = PointCache(self._file(directions, ".jsonl") if ranks.is_rank_zero else None)
+            with point_progress(title, most, shown=options.progress and ranks.is_rank_zero) as show:
                 self._log_once(evaluator.notices() if options.progress else ())
                 distributed = DistributedEvaluator(evaluator, ranks, cache, options.precision, show)
-                result = work(distributed)
+                result = distributed.rank_zero.run(lambda: work(distributed))
                 if options.progress or options.points_at_once:
                     self._log_once(evaluator.notices())
                 self._log_once([_FLAT] * distributed.is_flat)
-            distributed.stop_workers()
-            return ranks.broadcast(result)
+        return result
 
     def _log_once(self, notices: Iterable[str]) -> None:
         for notice in notices:
