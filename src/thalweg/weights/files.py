@@ -3,8 +3,8 @@
 import os
 import re
 import sys
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter, UserDict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,32 +23,12 @@ _USUAL = {"", "state_dict", "model_state_dict", "model_state", "state", "model",
 _HINT = "Is it this model's?"
 
 
-class Tensors(Mapping[str, Tensor]):
+class Tensors(UserDict[str, Any]):
     """Tensors by name. One from a file takes memory only while the caller keeps it."""
 
-    def __init__(self, entries: Mapping[str, Entry]) -> None:
-        self._entries: dict[str, Entry] = dict(
-            entries._entries if isinstance(entries, Tensors) else entries
-        )
-
     def __getitem__(self, name: str) -> Tensor:
-        entry = self._entries[name]
+        entry: Entry = self.data[name]
         return entry.read() if isinstance(entry, OnDisk) else entry
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._entries
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def __or__(self, other: Mapping[str, Tensor]) -> "Tensors":
-        return Tensors(self._entries | Tensors(other)._entries)
-
-    def __ror__(self, other: Mapping[str, Tensor]) -> "Tensors":
-        return Tensors(other) | self
 
 
 @dataclass(frozen=True)
