@@ -105,14 +105,12 @@ def measure(
     trained: TrainedModel, parts: Sequence[Part], store: DiagnosticsStore, devices: Devices
 ) -> dict[str, Result]:
     """Return each part that applies, from the store or else freshly measured into it."""
-    return launch(devices, partial(_measure_all, trained, parts, store))
 
+    def on_rank(ranks: DistContext) -> dict[str, Result]:
+        found = {part.key: _Task(trained, part, store, ranks).result() for part in parts}
+        return {key: result for key, result in found.items() if result is not None}
 
-def _measure_all(
-    trained: TrainedModel, parts: Sequence[Part], store: DiagnosticsStore, ranks: DistContext
-) -> dict[str, Result]:
-    found = {part.key: _Task(trained, part, store, ranks).result() for part in parts}
-    return {key: result for key, result in found.items() if result is not None}
+    return launch(devices, on_rank)
 
 
 @dataclass(frozen=True)

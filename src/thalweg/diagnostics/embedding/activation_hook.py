@@ -26,7 +26,7 @@ class ActivationHook:
     """Captures a layer's output, or with `layer=None` the input of the last with parameters."""
 
     def __init__(self, model: nn.Module, layer: str | nn.Module | None) -> None:
-        self._model, self._is_output = model, layer is not None
+        self._is_output = layer is not None
         self._layers = layers_of(model)
         self._name = None if layer is None else self._name_of(layer)
 

@@ -3,7 +3,7 @@
 import csv
 import os
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -16,6 +16,7 @@ from thalweg.core.checks import known_name
 from thalweg.core.notices import printable
 
 Arrays = Mapping[str, NDArray[Any]]
+_SUFFIXES = (".npz", ".csv", ".vtk")
 
 
 def export(
@@ -29,25 +30,30 @@ def export(
         others: Arrays that only NumPy's format has room for.
     """
     target, named = Path(path).expanduser(), dict(grids)
-    write = _WRITERS[known_name("suffix", target.suffix, _WRITERS)]
+    suffix = known_name("suffix", target.suffix, _SUFFIXES)
     for name, values in metrics.items():
         while not name or name in axes or name in named or name in others:
             name = f"metric_{name}"
         named[name] = values
     with files.atomic(target) as temporary:
-        write(temporary, axes, named, others)
+        if suffix == ".npz":
+            _npz(temporary, {**axes, **named, **others})
+        elif suffix == ".csv":
+            _csv(temporary, axes, named)
+        else:
+            _vtk(temporary, axes, named)
     return target
 
 
-def _npz(path: Path, axes: Arrays, grids: Arrays, others: Arrays) -> None:
+def _npz(path: Path, arrays: Arrays) -> None:
     # As `np.savez` does, which would take a metric called "file" for its own argument.
     with zipfile.ZipFile(path, "w") as archive:
-        for name, array in {**axes, **grids, **others}.items():
+        for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w") as entry:
                 np.lib.format.write_array(entry, array, allow_pickle=False)
 
 
-def _csv(path: Path, axes: Arrays, grids: Arrays, _: Arrays) -> None:
+def _csv(path: Path, axes: Arrays, grids: Arrays) -> None:
     columns = [*np.meshgrid(*axes.values()), *grids.values()]
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
@@ -62,7 +68,7 @@ def _as_text(name: str) -> str:
     return ";".join(f"'{p}" if p.lstrip(' "').startswith(risky) else p for p in parts)
 
 
-def _vtk(path: Path, axes: Arrays, grids: Arrays, _: Arrays) -> None:
+def _vtk(path: Path, axes: Arrays, grids: Arrays) -> None:
     """Write a flat structured grid. In binary, since ParaView cannot read NaN as text."""
     x, y = np.meshgrid(*axes.values())
     with path.open("wb") as file:
@@ -76,10 +82,3 @@ def _vtk(path: Path, axes: Arrays, grids: Arrays, _: Arrays) -> None:
         file.write(f"POINT_DATA {x.size}\n".encode())
         for name, values in grids.items():
             section(f"SCALARS {quote(name)} double 1\nLOOKUP_TABLE default", values)
-
-
-_WRITERS: dict[str, Callable[[Path, Arrays, Arrays, Arrays], None]] = {
-    ".csv": _csv,
-    ".npz": _npz,
-    ".vtk": _vtk,
-}

@@ -114,34 +114,30 @@ class _LossInterpolant:
         return self._scale.back(self._spline.predict(self._values, places))
 
 
+@dataclass(eq=False)
 class _OutputInterpolant:
-    def __init__(
-        self,
-        spline: Spline,
-        outputs: Tensor,
-        source: OutputSource,
-        loo_error: Tensor,
-        wanted: int,
-        plain: Interpolant,
-    ) -> None:
-        self._spline, self._outputs, self._source = spline, outputs, source
-        self.loo_error, self._wanted, self._plain = loo_error, wanted, plain
+    spline: Spline
+    outputs: Tensor
+    source: OutputSource
+    loo_error: Tensor
+    wanted: int
+    plain: Interpolant
 
     def uncertainty(self, places: Tensor, tolerance: float) -> tuple[Uncertainty, Tensor]:
         allowed = places.new_full([len(places)], tolerance)
-        return self._spline.uncertainty(self.loo_error, places), allowed
+        return self.spline.uncertainty(self.loo_error, places), allowed
 
     def predict(self, places: Tensor) -> Metrics:
-        if self._wanted <= self._source.cheap_points:
+        if self.wanted <= self.source.cheap_points:
             return self._finished(places, metrics=True)
-        return self._plain.predict(places) | self._surrogate.predict(places)
+        return self.plain.predict(places) | self._surrogate.predict(places)
 
     @cached_property
     def _surrogate(self) -> Interpolant:
         """A spline through a lattice of predictions, for when predicting every point is costly."""
-        side = min(math.isqrt(self._source.cheap_points), _FINEST_LATTICE)
+        side = min(math.isqrt(self.source.cheap_points), _FINEST_LATTICE)
         steps = torch.linspace(-0.5, 0.5, side, dtype=torch.float64)
-        lattice, nodes = torch.cartesian_prod(steps, steps), self._spline.nodes
+        lattice, nodes = torch.cartesian_prod(steps, steps), self.spline.nodes
         places = torch.cat([nodes, lattice[(torch.cdist(lattice, nodes) > 0.4 / side).all(1)]])
         known = self._finished(places, metrics=False)
         scale = _LOG if (known["loss"] > 0).all() else _LINEAR
@@ -149,8 +145,8 @@ class _OutputInterpolant:
         return _LossInterpolant(spline, scale, spline, known)
 
     def _finished(self, places: Tensor, *, metrics: bool) -> Metrics:
-        guesses = (self._spline.predict(self._outputs, block) for block in places.split(_AT_ONCE))
-        blocks = [self._source.finish(guess, metrics=metrics) or {} for guess in guesses]
+        guesses = (self.spline.predict(self.outputs, block) for block in places.split(_AT_ONCE))
+        blocks = [self.source.finish(guess, metrics=metrics) or {} for guess in guesses]
         if not all(blocks):
             return {"loss": np.full(len(places), np.nan)}  # which fails the check
         return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}

@@ -160,9 +160,7 @@ def _figure_and_axes(ax: Axes | None, *, surface: bool) -> tuple[Figure, Any]:
         raise ValueError(
             "surface=True goes with an ax that has projection='3d', and only with one."
         )
-    figure = ax.get_figure(root=True)
-    assert figure is not None
-    return figure, ax
+    return ax.figure.figure, ax  # the whole figure, also if `ax` is in a subfigure
 
 
 def _choose_scale(values: Floats, metric: str, log: bool | None) -> bool:

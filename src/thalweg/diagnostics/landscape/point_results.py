@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from thalweg.core import scores
+
 Floats = NDArray[np.float64]
 Metrics = dict[str, Floats]  # of the loss and of each metric, one for each point
 
@@ -19,18 +21,12 @@ class PointResult(NamedTuple):
 
 def weighted_means(names: Sequence[Sequence[str]], numbers: Iterable[float]) -> dict[str, float]:
     """Average packed scalars, given each batch's names. With no weight at all, the loss is NaN."""
-    sums: dict[str, float] = {}
-    weights: dict[str, float] = {}
     numbers = iter(numbers)
-    for keys in names:
-        batch = dict(zip(keys, numbers, strict=False))
-        weight = batch.pop("weight")
-        if not 0 <= weight < np.inf:
-            raise ValueError(f"The loss's 'weight' counts items, so it must be >= 0, got {weight}.")
-        for name, value in batch.items() if weight else ():
-            sums[name] = sums.get(name, 0.0) + weight * value
-            weights[name] = weights.get(name, 0.0) + weight
-    return {"loss": np.nan} | {name: sums[name] / weights[name] for name in sums}
+    batches = [dict(zip(keys, numbers, strict=False)) for keys in names]
+    weights = [batch.pop("weight") for batch in batches]
+    if bad := [weight for weight in weights if not 0 <= weight < np.inf]:
+        raise ValueError(f"The loss's 'weight' counts items, so it must be >= 0, got {bad[0]}.")
+    return scores.weighted_means(zip(batches, weights, strict=True))
 
 
 def columns(rows: Sequence[dict[str, float]]) -> Metrics:
