@@ -34,7 +34,7 @@ def launch(
     else:
         from thalweg.parallel.local_launcher import LocalLauncher  # one process never needs it
 
-        with LocalLauncher(listed(devices), others or work) as ranks, ranks.activated():
+        with LocalLauncher(listed(devices), others or work).running() as ranks, ranks.activated():
             return work(ranks)
     with ranks.activated():
         return work(ranks)

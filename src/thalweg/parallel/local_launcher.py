@@ -40,7 +40,7 @@ class _WorkerLostError(RuntimeError):
 
 
 class LocalLauncher:
-    """A context in which the caller is rank 0, and fresh interpreters are the others.
+    """Makes the caller rank 0, and starts fresh interpreters as the others.
 
     So the user's model is trained in place, hooks and progress run where they were made, and
     nothing needs a `__main__` guard. If a rank ends, all do, and its error is raised here.
@@ -59,25 +59,20 @@ class LocalLauncher:
         self._done = threading.Event()
         self._stack = ExitStack()
 
-    def __enter__(self) -> DistContext:
+    @contextmanager
+    def running(self) -> Iterator[DistContext]:
+        """Start the other ranks, and end them with the block."""
         try:
-            self._ranks = self._start()
-        except BaseException as error:
-            self._end(error)
-            raise
-        return self._ranks
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if error is None:
-            try:
-                self._ranks.gather(None)
-            except BaseException as late:
-                self._end(late)
-                raise
+            ranks = self._start()
+            yield ranks
+            ranks.gather(None)
             for worker in self._workers:
                 with suppress(subprocess.TimeoutExpired):
                     worker.process.wait(_GRACE)  # for its output
-        self._end(error)
+        except BaseException as error:
+            self._end(error)
+            raise
+        self._end(None)
 
     def _start(self) -> DistContext:
         stack, size, threads = self._stack, len(self._devices), torch.get_num_threads()
@@ -97,7 +92,7 @@ class LocalLauncher:
         )
         for config in others:
             self._workers.append(_Worker(config))
-        stack.enter_context(self._watching())
+        self._start_watching()
         for worker in self._workers:
             worker.send_work(payload)
         for worker in self._workers:  # first, since the rendezvous would wait for a dead one
@@ -129,19 +124,14 @@ class LocalLauncher:
     def _failed(self) -> list["_Worker"]:
         return [w for w in self._workers if w.process.poll() and not w.was_killed_by_us]
 
-    @contextmanager
-    def _watching(self) -> Iterator[None]:
-        # A signal that is ignored by default, and that wakes the main thread from a sleep.
-        can_wake = threading.current_thread() is threading.main_thread()
-        previous = signal.signal(signal.SIGURG, self._wake) if can_wake else None
+    def _start_watching(self) -> None:
+        if can_wake := threading.current_thread() is threading.main_thread():
+            # A signal that is ignored by default, and that wakes the main thread from a sleep.
+            previous = signal.signal(signal.SIGURG, self._wake)
+            self._stack.callback(signal.signal, signal.SIGURG, previous or signal.SIG_DFL)
         watcher = threading.Thread(target=self._watch, args=(can_wake,), daemon=True)
         watcher.start()
-        try:
-            yield
-        finally:
-            watcher.join()
-            if can_wake:
-                signal.signal(signal.SIGURG, previous or signal.SIG_DFL)
+        self._stack.callback(watcher.join)
 
     def _watch(self, can_wake: bool) -> None:
         while not self._failed():
