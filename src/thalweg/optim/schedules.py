@@ -39,10 +39,9 @@ class WarmupCosine(Settings):
         warmup = check_int("warmup_steps", self.warmup_steps, least=0)
         shortest = 1 + (warmup if check_bool("includes_warmup", self.includes_warmup) else 0)
         self._set(
-            **{
-                name: check_nonnegative(name, getattr(self, name))
-                for name in ("start", "peak", "end")
-            },
+            start=check_nonnegative("start", self.start),
+            peak=check_nonnegative("peak", self.peak),
+            end=check_nonnegative("end", self.end),
             warmup_steps=warmup,
             decay_steps=check_int("decay_steps", self.decay_steps, least=shortest),
             offset=check_int("offset", self.offset, least=0),

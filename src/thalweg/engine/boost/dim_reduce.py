@@ -70,10 +70,9 @@ class DimReduce(Settings):
                 f"{type(source).__name__}. For a run's folder, pass Run.open(path)."
             )
         self._set(
-            **{
-                name: check_fraction(name, getattr(self, name))
-                for name in ("rho", "gamma", "sigma")
-            },
+            rho=check_fraction("rho", self.rho),
+            gamma=check_fraction("gamma", self.gamma),
+            sigma=check_fraction("sigma", self.sigma),
             alpha=check_nonnegative("alpha", self.alpha),
         )
 

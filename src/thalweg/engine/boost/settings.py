@@ -57,12 +57,9 @@ class Boost(Settings):
                 raise ValueError(f"dim_reduce cannot be combined with {name}. Switch one off.")
 
         # One spelling for each meaning, so that equal settings are the same job.
-        if not isinstance(self.less_bn, LessBN):
-            self._set(less_bn=LessBN() if check_bool("less_bn", self.less_bn) else False)
-        if not isinstance(self.grad_freeze, Freeze):
-            self._set(
-                grad_freeze=Freeze() if check_bool("grad_freeze", self.grad_freeze) else False
-            )
+        for name, kind in (("less_bn", LessBN), ("grad_freeze", Freeze)):
+            if not isinstance(value := getattr(self, name), kind):
+                self._set(**{name: kind() if check_bool(name, value) else False})
         if not isinstance(self.adasum, bool):
             nodes = check_int("adasum, the number of nodes,", self.adasum, least=1)
             self._set(adasum=True if nodes == _NODES else nodes)
