@@ -3,12 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-_PLACES = {
-    "input": "the input batch",
-    "forward": "the forward pass",
-    "loss": "the loss",
-    "backward": "the backward pass",
-}
+from thalweg.engine.result import PHASES
 
 
 def number(value: float, figures: int = 4) -> str:
@@ -47,7 +42,7 @@ def at_steps(steps: Any) -> str:
 
 def place(phase: str, layer: str | None) -> str:
     """Say where a step went non-finite."""
-    where = _PLACES.get(phase, phase)
+    where = PHASES.get(phase, phase)
     return where if layer is None or phase == "input" else f"{where}, at layer “{layer}”"
 
 

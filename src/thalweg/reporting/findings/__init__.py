@@ -7,7 +7,7 @@ from thalweg.reporting.findings.finding import CheckSkippedError, Finding
 from thalweg.reporting.run_data import RunData
 from thalweg.runs.run import RunSource, as_run
 
-__all__ = ["CheckResults", "Finding", "examine", "findings"]
+__all__ = ["CheckResults", "Finding", "findings", "run_checks"]
 
 # Keyed by the text that the report shows when a check passes. Causes come before their effects.
 _CHECKS = {
