@@ -8,7 +8,7 @@ import typing
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from thalweg.runs.run import Run
 from thalweg.runs.snapshots import Snapshots
 
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_NUMBERS: dict[type, TypeAdapter[Any]] = {int: TypeAdapter(int), float: TypeAdapter(float)}
 _NONE = type(None)
 # Here None means a default that is not "off", so `false` would mislead.
 _NEVER_OFF = ("recipe.weight_decay", "recipe.scaler")
@@ -212,10 +213,10 @@ def _scalar(value: Any, kinds: Collection[Any]) -> Any:
         return value if bool in kinds else None
     if isinstance(value, str) and bool in kinds and value.lower() in ("true", "false"):
         return value.lower() == "true"
-    for kind in (int, float):
+    for kind, adapter in _NUMBERS.items():
         if kind in kinds:
             with suppress(ValidationError):
-                return _adapter(kind).validate_python(_unquoted(value))
+                return adapter.validate_python(_unquoted(value))
     return str(value) if str in kinds and isinstance(value, str | int) else None
 
 
@@ -226,8 +227,3 @@ def _unquoted(value: Any) -> Any:
         with suppress(ValueError):
             return kind(value)
     return value
-
-
-@cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)

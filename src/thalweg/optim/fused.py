@@ -130,5 +130,4 @@ def _make(kind: type[Made], groups: Groups, fused_on: tuple[str, ...], **setting
 
 def densify_gradients(optimizer: optim.Optimizer, *arguments: Any) -> None:
     """A hook before each step, since the fused kernels take no sparse gradient."""
-    for group in optimizer.param_groups:
-        densify(group["params"])
+    densify(optimized_by(optimizer))

@@ -42,9 +42,8 @@ class RunDirectory:
     def locked(self) -> Iterator[None]:
         """Be the run's only writer. The system lets go of the lock if the process dies."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self._lock)
         try:
-            lock.acquire(timeout=_LOCK_TIMEOUT)
+            held = FileLock(self._lock).acquire(timeout=_LOCK_TIMEOUT)
         except Timeout:
             record = self.record()
             start = record.starts[-1] if record and record.starts else None
@@ -52,10 +51,8 @@ class RunDirectory:
             raise RunBusyError(
                 f"{self.path} is being trained by {holder}. Wait for it to end, or stop it."
             ) from None
-        try:
+        with held:
             yield
-        finally:
-            lock.release()
 
     def is_abandoned(self) -> bool:
         """Tell whether it is certain that no process is writing the run."""

@@ -1,7 +1,7 @@
 """All that only watches the training: snapshots, statistics of the layers, and probes."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec
 
@@ -10,7 +10,7 @@ from torch import nn
 from thalweg.core import models
 from thalweg.core.checks import check_int
 from thalweg.core.notices import logger
-from thalweg.core.probes import Probe, checked_probes, is_probed
+from thalweg.core.probes import Probe, is_probed
 from thalweg.engine.result import StepResult
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.layer_recorder import LayerRecorder
@@ -48,9 +48,9 @@ class Observers:
     """
 
     def __init__(
-        self, job: Job, snapshots: int | Snapshots, histograms: int, probes: Iterable[Probe]
+        self, job: Job, snapshots: int | Snapshots, histograms: int, probes: Sequence[Probe]
     ) -> None:
-        self._job, self._probes = job, checked_probes(probes)
+        self._job, self._probes = job, probes
         self._owners: dict[str, int] = {}
         self._is_started = False
         recipe, length = job.recipe, job.source.length

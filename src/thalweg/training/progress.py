@@ -4,7 +4,6 @@ import math
 import sys
 import time
 from collections.abc import Mapping
-from types import TracebackType
 from typing import Self
 
 from thalweg.core.notices import logger, printable
@@ -36,7 +35,7 @@ class Progress:
             self._bar.display.console.show_cursor()  # or a kill would leave it hidden
         return self
 
-    def __exit__(self, *error: type[BaseException] | BaseException | TracebackType | None) -> None:
+    def __exit__(self, *error: object) -> None:
         if self._bar:
             self._bar.display.stop()
         if self._skips > _FIRST_SKIPS:
