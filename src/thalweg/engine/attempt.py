@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from thalweg.core.scores import HostCopy
 from thalweg.engine.state import ForwardSnapshot, Restore
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Attempt:
     """All that the host needs to report a step, or to undo it and start it again.
 
@@ -34,7 +35,7 @@ class Attempt:
     def is_guarded(self) -> bool:
         return self.restore_optimizers is not None
 
-    @property
+    @cached_property
     def was_refused(self) -> bool:
         """Whether the device was to make the update, and did not. Waits for the step."""
         return self.is_guarded and bool(self.numbers.extra()[-1])

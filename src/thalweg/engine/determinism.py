@@ -4,7 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -74,11 +74,9 @@ class Determinism:
         finally:
             settings.fill_uninitialized_memory = fill
 
-    @contextmanager
-    def strict(self) -> Iterator[None]:
+    def strict(self) -> AbstractContextManager[None]:
         """Have an operation without a deterministic form raise, unless the mode was relaxed."""
-        with _mode(_STRICT if self.is_strict else torch.get_deterministic_debug_mode()):
-            yield
+        return _mode(_STRICT) if self.is_strict else nullcontext()
 
     def operation_behind(self, error: Exception) -> str | None:
         """Name the operation that `strict` has refused, if that is what the error says."""

@@ -193,18 +193,16 @@ class Engine:
         guarded: bool,
         ahead: int = 0,
         reseed: Callable[[], None] | None = None,
-        copy: Sequence[Any] | None = None,
     ) -> Attempt:
         """Queue a step on the device, without waiting for it.
 
         Args:
             ahead: How many steps are queued before it. They are taken to be healthy.
-            copy: The batches' `untouched_copy`, if one has been made.
         """
         lr = check_nonnegative("The schedule's rate", self._schedule(self.updates + ahead))
         if self._rng and guarded and reseed is None:  # a weight may turn out to be 0
             reseed = partial(self._rng.load_state_dict, self._rng.state_dict())
-        kept = (copy or untouched_copy(batches, self._device)) if reseed else batches
+        kept = untouched_copy(batches, self._device) if reseed else batches
         scale, start = self.scaler.get_scale(), ForwardSnapshot(self._state)
         restore_optimizers = self._optimizers.backup_for_skip() if guarded else None
         try:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from thalweg.core import torch_compat
-from thalweg.core.batches import to_device
+from thalweg.core.batches import tensors, to_device
 from thalweg.core.notices import warn
 from thalweg.core.objective import Loss
 from thalweg.core.scores import Score, gathered, mean_loss
@@ -56,6 +56,7 @@ class QueuedEngine(Engine):
         self._step_rng, self._determinism = rng, determinism
         self._waiting: deque[Sequence[Any]] = deque()
         self._running: deque[Attempt] = deque()
+        self._changes_batches = True  # until the trial pass shows that the loss does not
         self._lookahead = 0 if self._freezer else LOOKAHEAD.get(self._device.type, 0)
         self._compiler = self._step.compiler if isinstance(self._step, CompiledStep) else None
         if self._compiler:  # a resumed run would compile again, and give up at another step
@@ -105,8 +106,9 @@ class QueuedEngine(Engine):
         self._seed(0)
         writes = self._parameter_writes()
         if ranks.size == 1:
-            copy = untouched_copy([batch], self._device)
-            score, external_params = self._strictly(self._trial_pass, [batch], copy, step=0)
+            before = _write_counts(tensors(batch))
+            score, external_params = self._strictly(self._trial_pass, [batch], step=0)
+            self._changes_batches = _write_counts(tensors(batch)) != before
         else:  # ranks cannot start a step again, so they find out now what strict mode would refuse
             with determinism.listing():
                 score, external_params = self._trial_pass([batch], backward=determinism.is_strict)
@@ -138,10 +140,10 @@ class QueuedEngine(Engine):
                 strategy.discard(batches[0])
         return score.detach(), external_params
 
-    def _parameter_writes(self) -> list[tuple[int, int]]:
+    def _parameter_writes(self) -> list[int]:
         parameters = [*self.model.parameters(), *self._aux_modules.parameters()]
         plain = [p for p in parameters if type(p) is nn.Parameter and p.layout is torch.strided]
-        return [(torch_compat.write_count(p), p.data_ptr()) for p in plain if not p.is_inference()]
+        return [*_write_counts(plain), *(p.data_ptr() for p in plain)]
 
     def _results(self, *, leave: int) -> Iterator[StepResult]:
         """Launch the waiting steps, and finish all but the last `leave` that are running."""
@@ -178,23 +180,14 @@ class QueuedEngine(Engine):
         self._step_rng.seed(self.recipe.seed, "step", step, *self._ranks.salt)
 
     def _launch(self, batches: Sequence[Any], *, ahead: int = 0, **options: Any) -> Attempt:
-        copy = untouched_copy(batches, self._device)
-        launch = partial(super()._launch, ahead=ahead, copy=copy, **options)
-        return self._strictly(launch, batches, copy, step=self.steps + ahead)
+        launch = partial(super()._launch, ahead=ahead, **options)
+        return self._strictly(launch, batches, step=self.steps + ahead)
 
     def _strictly(
-        self,
-        passes: Callable[[Sequence[Any]], T],
-        batches: Sequence[Any],
-        copy: Sequence[Any],
-        *,
-        step: int,
+        self, passes: Callable[[Sequence[Any]], T], batches: Sequence[Any], *, step: int
     ) -> T:
-        """Run a step's passes in strict mode. If that refuses an operation, relax it and retry.
-
-        Args:
-            copy: The batches for the retry, in case the loss changes them.
-        """
+        """Run a step's passes in strict mode. If that refuses an operation, relax it and retry."""
+        kept = untouched_copy(batches, self._device) if self._changes_batches else batches
         try:
             with self._determinism.strict():
                 return passes(batches)
@@ -209,8 +202,12 @@ class QueuedEngine(Engine):
         self._determinism.note(operation)
         self._determinism.relax()
         self._seed(step)
-        return passes(untouched_copy(copy, self._device))
+        return passes(kept)
 
     def _update(self, attempt: Attempt, grad_norm: float, loss: float) -> Overflow | None:
         with self._determinism.strict() if self._searches else nullcontext():
             return super()._update(attempt, grad_norm, loss)
+
+
+def _write_counts(watched: Iterable[Tensor]) -> list[int]:
+    return [torch_compat.write_count(tensor) for tensor in watched if not tensor.is_inference()]
