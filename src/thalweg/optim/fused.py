@@ -117,15 +117,22 @@ def direct_adam_step(optimizer: optim.Optimizer, found_inf: Tensor | None) -> bo
 
 
 def _make(kind: type[Made], groups: Groups, fused_on: tuple[str, ...], **settings: Any) -> Made:
-    fused = all(
-        isinstance(p, Tensor) and p.is_floating_point() and p.device.type in fused_on
-        for group in groups
-        for p in group["params"]
-    )
+    fused = all(_can_fuse(kind, p, fused_on) for group in groups for p in group["params"])
     arguments: dict[str, Any] = checked(settings) | {"fused": fused}
     optimizer = kind([checked(group) for group in groups], **arguments)
     optimizer.register_step_pre_hook(densify_gradients)
     return optimizer
+
+
+def _can_fuse(kind: type, parameter: object, devices: tuple[str, ...]) -> bool:
+    if not isinstance(parameter, Tensor) or parameter.layout is not torch.strided:
+        return False
+    if not parameter.is_floating_point() or parameter.device.type not in devices:
+        return False
+    if kind is optim.SGD and parameter.is_cpu and parameter.element_size() < 4:
+        return False  # torch's kernel leaves such weights as they are
+    # The kernels walk through raw memory, so a slice's gaps would get other entries' updates.
+    return parameter.is_contiguous() or torch.empty_like(parameter).stride() == parameter.stride()
 
 
 def densify_gradients(optimizer: optim.Optimizer, *arguments: Any) -> None:
