@@ -23,10 +23,13 @@ def training(model: nn.Module) -> Iterator[None]:
     """Put `model` in training mode, except for the parts that were set apart on purpose.
 
     Those are a single layer in eval mode, such as a BatchNorm, and a frozen part in eval mode.
-    A trainable part in eval mode was loaded that way, as pretrained models are.
+    A trainable part in eval mode was loaded that way, as pretrained models are. So was the
+    frozen model that peft has wrapped.
     """
     spared, woken = [], []
     for path, parent in unwrap(model).named_modules():
+        if type(parent).__module__.startswith("peft.peft_model") and not parent.base_model.training:
+            continue
         for name, part in parent.named_children():
             if parent.training and not part.training:
                 trainable = any(p.requires_grad for p in part.parameters())
