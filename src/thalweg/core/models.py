@@ -1,6 +1,6 @@
 """Borrowing the user's model: its modes, its buffers and its weights."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from itertools import chain
@@ -125,11 +125,24 @@ def weights_of(model: nn.Module) -> dict[str, Any]:
     return {plain_name(name): value for name, value in unwrap(model).state_dict().items()}
 
 
-def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
-    """Load what `weights_of` returned, into a model that is wrapped or not."""
+def load_weights(model: nn.Module, weights: Mapping[str, Any], *, own: bool = False) -> None:
+    """Load what `weights_of` returned, into a model that is wrapped or not.
+
+    Args:
+        own: They are known to be this model's, so a tensor that it lacks is a buffer that one of
+            its forward passes has registered.
+    """
     model = unwrap(model)
     state = model.state_dict()  # reused for its layers' version numbers, which loading consults
-    names = {plain_name(name): name for name in state}
+    known = set(map(plain_name, state))
+    for name, module, key, saved in _places(model, weights):
+        buffers = own_buffers(module)
+        if key not in buffers:
+            if own and name not in known and not hasattr(module, key):
+                module.register_buffer(key, saved.to(device_of(model), copy=True))
+        elif (buffer := buffers[key]) is None or not _takes_copy(buffer, saved):
+            _replace_buffer(module, key, saved, device_of(model))
+    names = {plain_name(name): name for name in model.state_dict()}
     state.clear()
     state.update({names.get(name, name): value for name, value in weights.items()})
     model.load_state_dict(state)
@@ -137,41 +150,106 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
 
 def load_buffers(model: nn.Module, buffers: Mapping[str, Tensor]) -> None:
     """Load what `buffers_of` returned. A cache may since have appeared or changed its shape."""
-    for prefix, module in unwrap(model).named_modules():
-        for key, current in own_buffers(module).items():
-            saved = buffers.get(plain_name(f"{prefix}.{key}" if prefix else key))
-            if saved is None:
-                continue
-            if current is not None and current.shape == saved.shape:
-                current.detach().copy_(saved)
-            else:
-                device = device_of(model) if current is None else current.device
-                torch_compat.set_buffers(module, {key: saved.to(device, copy=True)})
+    for _, module, key, saved in _places(unwrap(model), buffers):
+        if (current := own_buffers(module).get(key)) is not None and current.shape == saved.shape:
+            overwrite(current, saved)
+        elif key in own_buffers(module):
+            _replace_buffer(module, key, saved, device_of(model))
+        elif not hasattr(module, key):
+            module.register_buffer(key, saved.to(device_of(model), copy=True), persistent=False)
+
+
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    """Give a tensor this value in place, also if it is sparse, expanded or has been resized."""
+    if tensor.layout is not torch.strided:
+        with torch.no_grad():
+            tensor.copy_(value)
+    elif tensor.shape != value.shape:
+        tensor.data = value.to(tensor.device, copy=True)
+    elif 0 in tensor.stride():
+        once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+        tensor.data[once].copy_(value[once])
+    else:
+        tensor.data.copy_(value)
+
+
+def _places(
+    model: nn.Module, state: Mapping[str, Any]
+) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
+    """Yield each tensor of a state after its name, and the layer and attribute that this names."""
+    layers = {plain_name(name): m for name, m in model.named_modules(remove_duplicate=False)}
+    for name, value in state.items():
+        layer, _, key = name.rpartition(".")
+        if isinstance(value, Tensor) and layer in layers:
+            yield name, layers[layer], key, value
+
+
+def _takes_copy(buffer: Tensor, saved: Tensor) -> bool:
+    if nn.parameter.is_lazy(buffer):
+        return True
+    return buffer.layout is torch.strided and buffer.shape == saved.shape and all(buffer.stride())
+
+
+def _replace_buffer(module: nn.Module, key: str, saved: Tensor, default: torch.device) -> None:
+    current = own_buffers(module)[key]
+    moved = saved.to(default, copy=True) if current is None else saved.to(current, copy=True)
+    torch_compat.set_buffers(module, {key: moved})
 
 
 class BufferBackup:
-    """Copies of buffers and extra state, to undo a forward pass that must leave no trace."""
+    """Copies of buffers and extra state, to undo a forward pass that must leave no trace.
+
+    A layer that has replaced or added a buffer also gets its plain attributes back, since those
+    describe the buffer, as the length of a cache does.
+    """
 
     def __init__(self, owners: list[nn.Module]) -> None:
-        self._slots = [(module, own_buffers(module)) for module in owners]
-        self._buffers = [b for _, slots in self._slots for b in slots.values() if b is not None]
-        self._values = _clones(self._buffers)
+        self._slots = [(module, own_buffers(module), vars(module).copy()) for module in owners]
+        self._buffers = [b for _, slots, _ in self._slots for b in slots.values() if b is not None]
+        self._values = _clones(self._buffers) if self._buffers else []
         self._extras = [(m, deepcopy(m.get_extra_state())) for m in owners if _has_extra_state(m)]
 
     @staticmethod
     def owners(*models: nn.Module) -> list[nn.Module]:
-        """Return the modules that have such state; a hot loop can look them up once."""
-        modules = (module for model in models for module in model.modules())
-        return [module for module in modules if own_buffers(module) or _has_extra_state(module)]
+        """Return the modules that may have or get such state. A hot loop can look them up once."""
+        return [
+            module
+            for model in models
+            for module in model.modules()
+            if own_buffers(module) or not type(module).__module__.startswith("torch.nn.")
+        ]
 
     def restore(self) -> None:
-        """Undo changes in place, and assignments of new tensors too."""
-        for module, slots in self._slots:
-            torch_compat.set_buffers(module, slots)
+        """Undo changes in place, and assignments and registrations of new tensors too."""
+        for module, slots, attributes in self._slots:
+            now = own_buffers(module)
+            if any(key not in slots or slots[key] is not buffer for key, buffer in now.items()):
+                for key in now.keys() - slots.keys():
+                    delattr(module, key)
+                torch_compat.set_buffers(module, slots)
+                rebind(module, attributes)
         for buffer, value in zip(self._buffers, self._values, strict=True):
-            buffer.data.copy_(value)
+            overwrite(buffer, value)
         for module, extra in self._extras:
             module.set_extra_state(deepcopy(extra))
+
+
+def rebind(owner: object, before: Mapping[str, Any]) -> None:
+    """Undo assignments to an object's attributes, given a copy of its `vars`.
+
+    Modes and methods stay, since Thalweg switches them itself. So do layers and parameters.
+    """
+    now = vars(owner)
+    members: Collection[str] = ()
+    if isinstance(owner, nn.Module):
+        members = {*children(owner), *torch_compat.own_parameters(owner), "training"}
+    for key in {*now, *before}.difference(members):
+        if callable(now.get(key)) or callable(before.get(key)):
+            continue
+        if key in before:
+            now[key] = before[key]
+        else:
+            del now[key]
 
 
 def _clones(tensors: list[Tensor]) -> list[Tensor]:
@@ -209,4 +287,4 @@ def keeping_weights(model: nn.Module) -> Iterator[None]:
             yield
     finally:
         for parameter, value in saved:
-            parameter.data.copy_(value)
+            overwrite(parameter, value)

@@ -24,6 +24,7 @@ from thalweg.core import files
 
 _STRUCTURE = "thalweg.structure"
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_COMPRESSED = {"csr": torch.sparse_csr, "csc": torch.sparse_csc}
 _MAPPINGS: dict[str, type] = {"dict": dict, "ordered dict": OrderedDict}
 
 
@@ -82,6 +83,9 @@ class _Encoder:
             case Tensor() if value.is_sparse:
                 entries = value.coalesce()
                 return {"sparse": each([entries.indices(), entries.values(), tuple(value.shape)])}
+            case Tensor() if value.layout in _COMPRESSED.values():
+                layout = next(name for name in _COMPRESSED if _COMPRESSED[name] is value.layout)
+                return {"compressed": self.encode(value.to_sparse_coo(), path), "layout": layout}
             case Tensor() if value.is_complex():
                 return {
                     "complex tensor": self.encode(torch.view_as_real(value.resolve_conj()), path)
@@ -150,6 +154,8 @@ class _Decoder:
                 return self._placed(name)
             case {"sparse": parts}:
                 return torch.sparse_coo_tensor(*self.decode(parts), check_invariants=True)
+            case {"compressed": entries, "layout": layout}:
+                return self.decode(entries).coalesce().to_sparse(layout=_COMPRESSED[layout])
             case {"complex tensor": pairs}:
                 return torch.view_as_complex(self.decode(pairs))
             case {"array": name, "layout": layout} | {"scalar": name, "layout": layout}:

@@ -78,9 +78,9 @@ class RunDirectory:
         """Say what is wrong with a finished run's weights, if anything."""
         return file_damage(self._weights, (record.weights or {}).get("sha256", ""))
 
-    def load_weights(self, model: nn.Module) -> None:
-        """Put the final weights into `model`."""
-        models.load_weights(model, tensor_files.load(self._weights))
+    def load_weights(self, model: nn.Module, *, own: bool = False) -> None:
+        """Put the final weights into `model`, which is known to be the run's if `own`."""
+        models.load_weights(model, tensor_files.load(self._weights), own=own)
 
     def load_latest(self, model: nn.Module) -> None:
         """Put the final weights into `model`, or else the newest good checkpoint's."""

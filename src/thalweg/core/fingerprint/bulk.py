@@ -83,5 +83,7 @@ def _digest(block: Bulk) -> bytes:
 def _bytes_of(bulk: Bulk) -> memoryview:
     if isinstance(bulk, Tensor):
         dense = bulk.detach().cpu().resolve_conj().resolve_neg().contiguous()
-        return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+        flat = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+        # `numpy()` forbids resizing a tensor for good, and quantization resizes small buffers.
+        return (flat.clone() if len(flat) <= _SAMPLE else flat).numpy().data
     return np.ascontiguousarray(bulk).reshape(-1).view(np.uint8).data
