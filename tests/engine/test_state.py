@@ -92,7 +92,7 @@ def test_a_registered_part_is_rolled_back(counted_loss):
 
 @pytest.mark.parametrize("fused", [True, False], ids=["device", "host"])
 def test_a_step_drives_a_list_of_optimizers_as_a_hand_written_loop_does(monkeypatch, fused):
-    def two_optimizers(model, recipe=None):
+    def two_optimizers(model, *_):
         return [
             torch.optim.Adam(model[0].parameters(), 0.1, fused=fused),
             torch.optim.SGD(model[2].parameters(), 0.1, momentum=0.9, fused=fused),

@@ -18,7 +18,9 @@ from thalweg.engine import build
 from thalweg.engine.amp.precision import MixedPrecision
 from thalweg.engine.amp.registry import create_scaler
 from thalweg.engine.attempt import Attempt, untouched_copy
+from thalweg.engine.attributes import Attributes
 from thalweg.engine.boost.adasum import nodes_for
+from thalweg.engine.boost.dim_reduce import DimReduceOptimizer
 from thalweg.engine.boost.freezing import Freeze, Freezer
 from thalweg.engine.clipping import apply_clip, as_clip
 from thalweg.engine.compiled.step import CompiledStep
@@ -34,7 +36,9 @@ from thalweg.engine.step import SQUARE_OVERFLOWS, Step
 from thalweg.engine.strategies import selection
 from thalweg.engine.strategies.base import Components, NoGradientError
 from thalweg.engine.strategies.sharded_model import ShardedModel
+from thalweg.engine.unfreezing import Unfreezing
 from thalweg.optim.catalogue import needs_closure
+from thalweg.optim.noisy import DPSGD
 from thalweg.parallel.context import DistContext
 
 
@@ -94,7 +98,9 @@ class Engine:
         self._ranks = selection.ranks_for(self.model, distributed)
         build.prepare_model(self.model, recipe)
         self._device = models.device_of(self.model)
-        self._optimizers = Optimizers(build.optimizers_for(self.model, recipe))
+        trainable = [p for p in self.model.parameters() if p.requires_grad]
+        members = build.optimizers_for(self.model, recipe, trainable)
+        self._optimizers = Optimizers(members, self._schedule(0) if boost.dim_reduce else recipe.lr)
         self.optimizer = self._optimizers.members[0]
         self.scaler = create_scaler(recipe.scaler, recipe.scaler_args, recipe.precision, self.model)
         self.precision = MixedPrecision(self.model, recipe.precision)
@@ -110,9 +116,18 @@ class Engine:
         self._rng = objective.rng(self.model) if recipe.accumulate > 1 else None
 
         self._aux_modules = objective.aux_modules(self.model)
+        self._unfreezing = Unfreezing(self.model, recipe, self._optimizers, self._fixed_by())
+        computing = shards.computing if shards else self.model
+        self._attributes = Attributes(computing, objective.loss, self._aux_modules)
         self._state = self._register_state(is_sharded=shards is not None)
         components = Components(
-            objective, self._optimizers, self.precision, self.scaler, self._state, self._ranks
+            objective=objective,
+            optimizers=self._optimizers,
+            unfreezing=self._unfreezing,
+            precision=self.precision,
+            scaler=self.scaler,
+            state=self._state,
+            ranks=self._ranks,
         )
         self._strategy = selection.strategy_for(
             shards or self.model, recipe, components, self._nodes
@@ -151,6 +166,7 @@ class Engine:
                 f"step takes 1 to accumulate={self.recipe.accumulate} batches, got {len(batches)}. "
                 "A batch of inputs and targets is one argument: step((x, y))."
             )
+        self._unfreezing.check()
         if self._freezer:
             # A plan may freeze all that the loss depends on, where the last layers are unused.
             with suppress(NoGradientError), self._freezer.frozen(self.updates):
@@ -168,6 +184,13 @@ class Engine:
         """Continue from a `state_dict`, which may come from another device."""
         self._state.load_state_dict(state)
 
+    def _fixed_by(self) -> str | None:
+        """Name what needs to know all trainable parameters from the start."""
+        if self._ranks.size > 1:
+            return "several ranks"
+        is_fixed = self._searches or isinstance(self.optimizer, DPSGD | DimReduceOptimizer)
+        return type(self.optimizer).__name__ if is_fixed else None
+
     def _register_state(self, *, is_sharded: bool) -> StateRegistry:
         rollback, forward, per_rank = Scope.ROLLBACK, Scope.FORWARD, Scope.PER_RANK
         own_weights = per_rank if is_sharded else Scope.CHECKPOINT
@@ -176,6 +199,8 @@ class Engine:
         register = state.register
         register("model", Weights(self.model), rollback | own_weights)
         register("buffers", Buffers(self.model, persistent=False), rollback | forward | per_rank)
+        register("attributes", self._attributes, forward | per_rank | Scope.OPTIONAL)
+        register("unfrozen", self._unfreezing, forward | Scope.OPTIONAL)
         register("optimizer", self._optimizers, rollback | own_moments)
         register("loss_buffers", Buffers(self._aux_modules, persistent=True), forward | per_rank)
         register("scaler", self.scaler)
@@ -312,6 +337,7 @@ class Engine:
             update = partial(search, self.optimizer, *closure)
         # Finite gradients can still spoil the weights: by a search, or as their squares overflow.
         risky = self._searches or not (self._clip or grad_norm < SQUARE_OVERFLOWS)
+        risky |= self._optimizers.computes_in_float16
         if self._nodes:
             update = partial(self._nodes.step, self._optimizers.parameters, update)
             risky = self._ranks.any(risky)

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from thalweg.core import models
+from thalweg.core import models, torch_compat
 from thalweg.engine.state import Restore, RowFunction, StateRegistry
 
 
@@ -19,7 +20,7 @@ class Weights:
         return models.weights_of(self._model)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        models.load_weights(self._model, state)
+        models.load_weights(self._model, state, own=True)
 
     def map_rows(self, function: RowFunction, state: Any, registry: StateRegistry) -> Any:
         named = self._model.named_parameters(remove_duplicate=False)
@@ -46,3 +47,34 @@ class Buffers:
 
     def backup(self) -> Restore:
         return models.BufferBackup(self._owners).restore if self._owners else lambda: None
+
+
+class ParameterBackup:
+    """Undoes a forward pass that writes to parameters, as a momentum encoder's does.
+
+    Frozen ones are copied only if they are about as large as the rest, as that encoder is. An
+    adapter's base model might not fit twice.
+    """
+
+    def __init__(self, *modules: nn.Module) -> None:
+        self._parameters = [
+            p
+            for module in modules
+            for p in module.parameters()
+            if type(p) is nn.Parameter and p.layout is torch.strided and not p.is_inference()
+        ]
+        trainable = [p for p in self._parameters if p.requires_grad]
+        fits = sum(p.nbytes for p in self._parameters) <= 3 * sum(p.nbytes for p in trainable)
+        self._saved = [(p, p.detach().clone()) for p in (self._parameters if fits else trainable)]
+        self._writes = self._count_writes()
+
+    def were_written(self) -> bool:
+        changed = (not torch.equal(parameter, value) for parameter, value in self._saved)
+        return self._count_writes() != self._writes or any(changed)
+
+    def restore(self) -> None:
+        for parameter, value in self._saved:
+            models.overwrite(parameter, value)
+
+    def _count_writes(self) -> list[tuple[int, int]]:
+        return [(torch_compat.write_count(p), p.data_ptr()) for p in self._parameters]

@@ -22,23 +22,52 @@ class Optimizers:
 
     Their `state_dict` holds the moments alone, numbered through all optimizers. The settings are
     left to the recipe.
+
+    Args:
+        lr: The rate that they were built with. A group with another keeps its ratio to this one.
+
+    Attributes:
+        parameters: One list throughout, which grows with `add`.
+        dense_parameters: Likewise, those whose optimizer takes no sparse gradient.
     """
 
-    def __init__(self, members: Sequence[optim.Optimizer]) -> None:
-        self.members = list(members)
-        self.parameters = [p for member in members for p in models.optimized_by(member)]
+    def __init__(self, members: Sequence[optim.Optimizer], lr: float) -> None:
+        self.members: list[optim.Optimizer] = []
+        self.parameters: list[Tensor] = []
+        self.dense_parameters: list[Tensor] = []
+        self._lr = lr
+        self._direct: list[optim.Optimizer] = []
+        self._ratios: list[list[float]] = []
+        self.add(members)
+
+    def add(self, members: Sequence[optim.Optimizer]) -> None:
+        """Step these too, from now on."""
+        for member in members:
+            own = models.optimized_by(member)
+            self.members.append(member)
+            self.parameters += own
+            self.dense_parameters += () if isinstance(member, optim.SparseAdam) else own
+            self._direct += [member] * is_plain_adam(member)
+            self._ratios.append([self._ratio(group) for group in member.param_groups])
+        self._has_float16 = any(p.dtype is torch.float16 for p in self.parameters)
         devices = {parameter.device for parameter in self.parameters}
         self._on_one_device = len(devices) == 1 and devices.pop().type in ("cpu", "cuda")
-        self._direct = [member for member in members if is_plain_adam(member)]
 
     @property
     def can_skip_on_device(self) -> bool:
         """Whether `step(unless=...)` works: only fused kernels take the flag."""
         return self._on_one_device and all(map(_can_skip, self.members))
 
+    @property
+    def computes_in_float16(self) -> bool:
+        """Whether an update may divide by 0. Fused kernels compute in float32."""
+        return self._has_float16 and not all(group.get("fused") for group in self._groups())
+
     def set_lr(self, lr: float | Tensor) -> None:
-        for group in self._groups():
-            group["lr"] = lr
+        for member, ratios in zip(self.members, self._ratios, strict=True):
+            ratios += map(self._ratio, member.param_groups[len(ratios) :])  # the user's new groups
+            for group, ratio in zip(member.param_groups, ratios, strict=False):
+                group["lr"] = lr if ratio == 1 else lr * ratio
 
     def step(self, *, unless: Tensor | None = None) -> None:
         """Update the parameters, unless the float32 scalar `unless` is 1 when the kernels run."""
@@ -123,6 +152,10 @@ class Optimizers:
             return value if is_count else function(value)
 
         return map_leaves(unless_a_count, state)
+
+    def _ratio(self, group: dict[str, Any]) -> float:
+        own = group.get("lr")
+        return own / self._lr if isinstance(own, int | float) and self._lr else 1.0
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for member in self.members for group in member.param_groups]

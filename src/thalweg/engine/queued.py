@@ -2,11 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from thalweg.core import torch_compat
@@ -20,6 +19,7 @@ from thalweg.engine.attempt import Attempt, untouched_copy
 from thalweg.engine.compiled.step import CompiledStep
 from thalweg.engine.determinism import Determinism
 from thalweg.engine.engine import Engine
+from thalweg.engine.module_state import ParameterBackup
 from thalweg.engine.recipe import Recipe
 from thalweg.engine.result import Overflow, StepResult
 from thalweg.engine.state import ForwardSnapshot
@@ -56,6 +56,7 @@ class QueuedEngine(Engine):
         self._step_rng, self._determinism = rng, determinism
         self._waiting: deque[Sequence[Any]] = deque()
         self._running: deque[Attempt] = deque()
+        self._writes_parameters = False
         self._changes_batches = True  # until the trial pass shows that the loss does not
         self._lookahead = 0 if self._freezer else LOOKAHEAD.get(self._device.type, 0)
         self._compiler = self._step.compiler if isinstance(self._step, CompiledStep) else None
@@ -104,19 +105,18 @@ class QueuedEngine(Engine):
         if self._compiler:
             self._compiler.expect(batch)
         self._seed(0)
-        writes = self._parameter_writes()
-        if ranks.size == 1:
-            before = _write_counts(tensors(batch))
-            score, external_params = self._strictly(self._trial_pass, [batch], step=0)
-            self._changes_batches = _write_counts(tensors(batch)) != before
-        else:  # ranks cannot start a step again, so they find out now what strict mode would refuse
-            with determinism.listing():
-                score, external_params = self._trial_pass([batch], backward=determinism.is_strict)
-            determinism.share_causes()
-            if determinism.causes:
-                determinism.relax()
-        if self._parameter_writes() != writes:  # as in a momentum encoder
-            self._lookahead = 0  # a queued step's writes could not be undone
+        with self.preserved():
+            if ranks.size == 1:
+                before = _write_counts(batch)
+                score, external_params = self._strictly(self._trial_pass, [batch], step=0)
+                self._changes_batches = _write_counts(batch) != before
+            else:  # they cannot start a step again, so they find out now what strict mode refuses
+                with determinism.listing():
+                    strict = determinism.is_strict
+                    score, external_params = self._trial_pass([batch], backward=strict)
+                determinism.share_causes()
+                if determinism.causes:
+                    determinism.relax()
         if external_params:
             warn(
                 f"The loss depends on {len(external_params)} trainable parameters outside the "
@@ -140,10 +140,31 @@ class QueuedEngine(Engine):
                 strategy.discard(batches[0])
         return score.detach(), external_params
 
-    def _parameter_writes(self) -> list[int]:
-        parameters = [*self.model.parameters(), *self._aux_modules.parameters()]
-        plain = [p for p in parameters if type(p) is nn.Parameter and p.layout is torch.strided]
-        return [*_write_counts(plain), *(p.data_ptr() for p in plain)]
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Undo what a block's passes do to parameters and attributes, in place too."""
+        parameters = ParameterBackup(self.model, self._aux_modules)
+        restore_attributes = self._attributes.full_backup()
+        try:
+            yield
+            self._writes_parameters |= parameters.were_written()
+            if self._writes_parameters or self._attributes.have_changed_in_place():
+                self._lookahead = 0  # a step's backup is too shallow to undo such a queued step
+        finally:
+            parameters.restore()
+            restore_attributes()
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        """Undo a block's assignments to attributes, and its writes to parameters.
+
+        The validation data is no part of a job's identity, so it must not reach the weights.
+        """
+        with ExitStack() as undo:
+            undo.callback(self._attributes.backup())
+            if self._writes_parameters:
+                undo.callback(ParameterBackup(self.model, self._aux_modules).restore)
+            yield
 
     def _results(self, *, leave: int) -> Iterator[StepResult]:
         """Launch the waiting steps, and finish all but the last `leave` that are running."""
@@ -209,5 +230,5 @@ class QueuedEngine(Engine):
             return super()._update(attempt, grad_norm, loss)
 
 
-def _write_counts(watched: Iterable[Tensor]) -> list[int]:
-    return [torch_compat.write_count(tensor) for tensor in watched if not tensor.is_inference()]
+def _write_counts(batch: Any) -> list[int]:
+    return [torch_compat.write_count(t) for t in tensors(batch) if not t.is_inference()]

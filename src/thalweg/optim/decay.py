@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from thalweg.core import torch_compat
 from thalweg.core.models import parameters_in, plain_name, unwrap
@@ -21,6 +21,13 @@ def decay_groups(model: nn.Module, *, no_decay: Sequence[str] = ()) -> list[dict
     Args:
         no_decay: Shell patterns for the names of further parameters to exempt.
     """
+    return split_by_decay([p for p in model.parameters() if p.requires_grad], model, no_decay)
+
+
+def split_by_decay(
+    parameters: Sequence[Tensor], model: nn.Module, no_decay: Sequence[str]
+) -> list[dict[str, Any]]:
+    """Return the `decay_groups` of some of the model's parameters."""
     named = [(plain_name(n), p) for n, p in unwrap(model).named_parameters(remove_duplicate=False)]
     exempt = parameters_in(model, (nn.Embedding, nn.EmbeddingBag, *NORMALIZATIONS))
     exempt |= {p for _, p in named if p.ndim < 2}
@@ -34,9 +41,8 @@ def decay_groups(model: nn.Module, *, no_decay: Sequence[str] = ()) -> list[dict
             )
         exempt |= matched
 
-    trainable = [p for p in model.parameters() if p.requires_grad]
     groups: list[dict[str, Any]] = [
-        {"params": [p for p in trainable if p not in exempt]},
-        {"params": [p for p in trainable if p in exempt], "weight_decay": 0.0},
+        {"params": [p for p in parameters if p not in exempt]},
+        {"params": [p for p in parameters if p in exempt], "weight_decay": 0.0},
     ]
     return [group for group in groups if group["params"]]

@@ -38,6 +38,7 @@ from thalweg.runs.directory import RunDirectory
 from thalweg.runs.record import Record, model_name, plain
 from thalweg.training.best_tracker import BestTracker
 from thalweg.training.evaluation import Evaluator
+from thalweg.training.unstored_state import UnstoredState
 
 _HOW_LOSSES_ARE_CALLED = (
     "Thalweg was trying the loss on the first batch. It calls a function as loss(model, batch); "
@@ -58,6 +59,7 @@ class Job:
 
     engine: QueuedEngine
     planned_steps: int | None
+    unstored: UnstoredState
 
     def __init__(
         self,
@@ -126,6 +128,7 @@ class Job:
             self._identity.digest_data()
             self.source.resolve_sharding()
             self._build_engine()
+            self.unstored = UnstoredState(self._objective.loss, self.source.loader.dataset)
             yield
 
     def describe(self, name: str | None, config: Mapping[str, Any], factory: str | None) -> Record:
@@ -141,7 +144,7 @@ class Job:
         try:
             first_loss, metrics = self.first_loss(), {}
             if self._val is not None:
-                with closing(iter(self._val)) as batches:
+                with closing(iter(self._val)) as batches, self.engine.preserved():
                     metrics = self._evaluate([next(batches)])
         except Exception as error:
             error.add_note(_HOW_LOSSES_ARE_CALLED)
@@ -177,7 +180,7 @@ class Job:
         """Return the "val/" metrics; none if there is no `val`."""
         if self._val is None:
             return {}
-        with closing(self._val.read(watch)) as batches:
+        with closing(self._val.read(watch)) as batches, self.engine.validating():
             return self._evaluate(batches)
 
     def collect(self, gradients: bool = False) -> None:
@@ -187,7 +190,7 @@ class Job:
 
     def load_result(self, run: Path) -> None:
         """Take over the weights of a finished run."""
-        RunDirectory(run).load_weights(self.model)
+        RunDirectory(run).load_weights(self.model, own=True)
         if self.shards:
             self.shards.distribute()
 

@@ -55,7 +55,7 @@ class Trainer:
             directory.checkpoints,
             options.schedule,
             self._writer,
-            self._note_nondeterminism,
+            self._note_inexactness,
             flush,
         )
         self._checkpointer.resume()
@@ -145,7 +145,7 @@ class Trainer:
                 yield
             job.collect()
             if job.best_tracker.best:
-                models.load_weights(job.model, job.best_tracker.best["weights"])
+                models.load_weights(job.model, job.best_tracker.best["weights"], own=True)
             job.rank_zero.run(self._finish)
         except BaseException as error:
             try:
@@ -156,8 +156,9 @@ class Trainer:
                 error.add_note(f"The run's status could not be stored either: {second}")
             raise
 
-    def _note_nondeterminism(self) -> None:
-        """Record what was not deterministic on any rank, before a checkpoint can depend on it."""
+    def _note_inexactness(self) -> None:
+        """Say what could keep a run that resumes from the next checkpoint from the same bits."""
+        self._job.unstored.mention_changes()
         self._job.determinism.share_causes()
         if self._run_logger:
             self._run_logger.note_nondeterminism()

@@ -13,6 +13,7 @@ from thalweg.engine.amp.precision import MixedPrecision
 from thalweg.engine.amp.scalers import Scaler
 from thalweg.engine.optimizers import Optimizers
 from thalweg.engine.state import StateRegistry
+from thalweg.engine.unfreezing import Unfreezing
 from thalweg.parallel.context import DistContext
 
 
@@ -26,6 +27,7 @@ class Components:
 
     objective: Objective
     optimizers: Optimizers
+    unfreezing: Unfreezing
     precision: MixedPrecision
     scaler: Scaler
     state: StateRegistry

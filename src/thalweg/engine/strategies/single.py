@@ -23,12 +23,8 @@ class SingleDevice(Strategy):
         self._precision, self._scaler = components.precision, components.scaler
         self._device = models.device_of(model)
         self._parameters = components.optimizers.parameters
-        self._dense_parameters = [
-            parameter
-            for optimizer in components.optimizers.members
-            if not isinstance(optimizer, torch.optim.SparseAdam)
-            for parameter in models.optimized_by(optimizer)
-        ]
+        self._dense_parameters = components.optimizers.dense_parameters
+        self._unfreezing = components.unfreezing
 
     def forward_backward(self, batches: Sequence[Any], *, wait: bool = True) -> list[Score]:
         self.zero_grad()
@@ -64,7 +60,9 @@ class SingleDevice(Strategy):
             yield
 
     def forward(self, batch: Any) -> Score:
-        return self._objective(self.model, to_device(batch, self._device))
+        score = self._objective(self.model, to_device(batch, self._device))
+        self._unfreezing.check()  # the pass itself may have unfrozen a layer
+        return score
 
     def scaled_loss(self, score: Score) -> Tensor:
         if not score.loss.requires_grad:

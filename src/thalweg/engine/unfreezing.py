@@ -1,0 +1,72 @@
+"""Parameters that were frozen when the optimizer was built, and are unfrozen later."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from thalweg.core import models
+from thalweg.core.notices import warn
+from thalweg.engine import build
+from thalweg.engine.optimizers import Optimizers
+from thalweg.engine.recipe import Recipe
+from thalweg.engine.state import Restore
+
+
+class Unfreezing:
+    """Gives them an optimizer of their own, so that those that stay frozen cost no memory.
+
+    Args:
+        obstacle: What keeps this engine from training further parameters, if anything.
+    """
+
+    def __init__(
+        self, model: nn.Module, recipe: Recipe, optimizers: Optimizers, obstacle: str | None
+    ) -> None:
+        self._model, self._recipe, self._optimizers = model, recipe, optimizers
+        self._obstacle = obstacle
+        self._parameters = models.parameters_of(model)
+        self._at_first = {name: p.requires_grad for name, p in self._parameters.items()}
+        self._frozen = {name: p for name, p in self._parameters.items() if not p.requires_grad}
+        self._added: list[list[str]] = []
+
+    def check(self) -> None:
+        """Start to train whatever has been unfrozen."""
+        if names := [name for name, p in self._frozen.items() if p.requires_grad]:
+            stepped = {p for own in self._optimizers.members for p in models.optimized_by(own)}
+            for name in [name for name in names if self._frozen[name] in stepped]:
+                names.remove(name)  # the user has given it a group
+                del self._frozen[name]
+            if names:
+                self._add(names)
+
+    def state_dict(self) -> dict[str, Any]:
+        flipped = [n for n, p in self._parameters.items() if p.requires_grad != self._at_first[n]]
+        return {"added": [*self._added], "flipped": flipped}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for names in state["added"][len(self._added) :]:
+            self._add(names)
+        for name in state["flipped"]:
+            self._parameters[name].requires_grad_(not self._at_first[name])
+
+    def backup(self) -> Restore:
+        """Return a function that freezes and unfreezes the parameters as they are now."""
+        flags = [(parameter, parameter.requires_grad) for parameter in self._parameters.values()]
+
+        def restore() -> None:
+            for parameter, flag in flags:
+                parameter.requires_grad_(flag)
+
+        return restore
+
+    def _add(self, names: list[str]) -> None:
+        unfrozen = [self._frozen.pop(name) for name in names]
+        if self._obstacle:
+            warn(
+                f"{names[0]!r} was unfrozen after the start, and will not be trained, since that "
+                f"does not work with {self._obstacle}. Train in stages, with a job for each."
+            )
+            return
+        self._added.append(names)
+        self._optimizers.add(build.optimizers_for(self._model, self._recipe, unfrozen))
