@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from safetensors import safe_open
 
 import thalweg as tw
 
@@ -85,3 +86,10 @@ def test_loading_places_tensors_and_owns_its_memory():
     assert (loaded["moments"][0].tolist(), placed["moments"][0].is_meta) == ([1, 1, 1], True)
     with pytest.raises(ValueError, match=r"state\.safetensors is damaged"):
         tw.load(PATH)
+
+
+def test_the_metadata_names_the_framework_and_equal_states_have_equal_bytes():
+    state = {"format": "pt", "weight": torch.ones(2)}
+    assert len({tw.save(state, PATH).read_bytes() for _ in range(40)}) == 1
+    with safe_open(PATH, "pt") as file:
+        assert file.metadata()["format"] == "pt"

@@ -36,10 +36,23 @@ def save(state: Any, path: Path) -> None:
         temporary.touch()
         mode = temporary.stat().st_mode
         try:
-            save_file(encoder.tensors, temporary, metadata={_STRUCTURE: structure})
+            # Hugging Face's loaders refuse metadata that does not name the framework.
+            save_file(encoder.tensors, temporary, metadata={"format": "pt", _STRUCTURE: structure})
         except SafetensorError as error:
             raise OSError(f"Could not write {path}: {error}") from error
+        _put_format_first(temporary)
         temporary.chmod(mode)
+
+
+def _put_format_first(path: Path) -> None:
+    """Give equal states equal bytes: safetensors writes the metadata's keys in a random order."""
+    start, pair = b'{"__metadata__":{', b'"format":"pt"'
+    with path.open("r+b") as file:
+        header = file.read(int.from_bytes(file.read(8), "little"))
+        before, is_last, _ = header.partition(b"," + pair + b"}")
+        if is_last and before.startswith(start):
+            file.seek(8 + len(start))
+            file.write(pair + b"," + before.removeprefix(start))
 
 
 def check_storable(state: Any, name: str) -> None:
