@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from support.jobs import assert_same_bits, loader, noisy_net
 
+import thalweg as tw
 from thalweg.weights.files import read_weights
 from thalweg.weights.series import find_checkpoints
 
@@ -126,3 +127,25 @@ def test_a_model_that_transformers_saves_under_older_names():
         pytest.skip("this release of transformers renames nothing")
     found = read_weights("vit", copy.deepcopy(model), "").parameters
     assert_same_bits(dict(found), parameters(model))
+
+
+def test_lightning_may_leave_out_what_is_frozen():
+    lightning = pytest.importorskip("lightning.pytorch")
+    task = lightning.LightningModule()
+    task.backbone, task.head = noisy_net().requires_grad_(False), torch.nn.Linear(3, 3)
+    state = {"head.weight": torch.ones(3, 3), "head.bias": torch.ones(3)}
+    with pytest.raises(ValueError, match="lacks the parameter 'backbone"):
+        read_weights({"state_dict": state}, task, "")
+    task.strict_loading = False
+    found = read_weights({"state_dict": state}, task, "").parameters
+    assert_same_bits(dict(found), parameters(task) | state)
+    with pytest.raises(ValueError, match=r"lacks the parameter 'head\.bias'"):
+        read_weights({"head.weight": torch.ones(3, 3)}, task, "")
+
+
+def test_accelerate_loads_our_files():
+    accelerate = pytest.importorskip("accelerate")
+    saved, model = noisy_net(), noisy_net()
+    tw.save(saved.state_dict(), "model.safetensors")
+    accelerate.load_checkpoint_in_model(model, "model.safetensors")
+    assert_same_bits(model, saved)

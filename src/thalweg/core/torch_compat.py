@@ -21,6 +21,7 @@ COMPILED_CHILD = "_orig_mod"  # the name under which `torch.compile` holds the m
 WRAPPED_CHILDREN = (COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets
 EXTRA_STATE = "_extra_state"  # ends the key of a module's extra state in its `state_dict`
+STATE_METADATA = "_metadata"  # the attribute of a `state_dict` that holds its modules' versions
 LOADER_ITERATION = ("__iter__", "_get_iterator")  # what a DataLoader with its own order overrides
 
 _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -162,11 +163,6 @@ def may_be_view(tensor: Tensor) -> bool:
 def storage_key(storage: Any) -> object:
     """Return a value that two objects share only if they stand for the same storage."""
     return getattr(storage, "_cdata", None) or (storage.data_ptr(), storage.nbytes())
-
-
-def checkpoint_offset(storage: object) -> int | None:
-    """Return where in its file a storage lies that was loaded on the meta device, if known."""
-    return getattr(storage, "_checkpoint_offset", None)
 
 
 def gradient_shapes(node: Any) -> list[Sequence[int]]:

@@ -1,25 +1,25 @@
 """Weights from a file, a checkpoint's folder or a state dict, matched to a model."""
 
 import os
-import re
-import sys
-from collections import Counter, UserDict
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections import UserDict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from thalweg.core import models
-from thalweg.core.torch_compat import EXTRA_STATE, WRAPPED_CHILDREN
-from thalweg.weights.formats import Entry, OnDisk, entries_in, tensors_in
+from thalweg.core.notices import logger
+from thalweg.core.torch_compat import EXTRA_STATE
+from thalweg.weights import hugging_face
+from thalweg.weights.entries import Entry, read, spill
+from thalweg.weights.formats import metadata_in, state_in, tensors_in
+from thalweg.weights.load_hooks import as_loaded, saved_tensors
+from thalweg.weights.names import Prefixes, bare, best_prefixes, prefixes_to_try
 
 Checkpoint = str | os.PathLike[str] | Mapping[str, Any]
 
-# Parts of a name that wrappers put in at any depth, and those that usually lead to the model.
-_WRAPPERS = {*WRAPPED_CHILDREN, "_forward_module"}  # the last is Lightning's
-_USUAL = {"", "state_dict", "model_state_dict", "model_state", "state", "model", "module", "net"}
 _HINT = "Is it this model's?"
 
 
@@ -27,8 +27,7 @@ class Tensors(UserDict[str, Any]):
     """Tensors by name. One from a file takes memory only while the caller keeps it."""
 
     def __getitem__(self, name: str) -> Tensor:
-        entry: Entry = self.data[name]
-        return entry.read() if isinstance(entry, OnDisk) else entry
+        return read(self.data[name])
 
 
 @dataclass(frozen=True)
@@ -45,104 +44,133 @@ def read_weights(source: Checkpoint, model: nn.Module, label: str) -> Weights:
     Args:
         label: What to call `source` in an error, if it is not a file.
     """
+    path = None
     if isinstance(source, str | os.PathLike):
-        origin, entries = os.fspath(source), entries_in(Path(source).expanduser())
-    elif isinstance(source, Mapping):
-        origin, entries = label, dict(tensors_in(source))
-    else:
+        label, path = os.fspath(source), Path(source).expanduser()
+        source = state_in(path)
+    elif not isinstance(source, Mapping):
         raise TypeError(f"{label} must be a state dict or a path, got {type(source).__name__}.")
-    entries = {_bare(name): one for name, one in entries.items() if EXTRA_STATE not in name}
-    state = tensors_in(models.unwrap(model).state_dict(keep_vars=True))
-    own = {_bare(name): tensor for name, tensor in state if EXTRA_STATE not in name}
-    buffers, parameters = models.buffers_of(model), models.parameters_of(model)
-    own |= {_bare(name): buffer for name, buffer in buffers.items()}  # some were once persistent
-    if entries.keys() - own.keys():
-        own = _as_transformers_saves(model, own) | own
-
-    theirs, ours = _prefixes(entries, own, origin)
-    found: dict[int, Entry] = {}  # by the model's tensor, so any name of a tied one will do
-    for key, entry in entries.items():
-        if not key.startswith(theirs):
-            continue  # of the optimizer, a teacher or whatever else was saved with the model
-        if (name := ours + key.removeprefix(theirs)) in own:
-            _check(entry, own[name], f"{origin} has {key!r}")
-            found[id(own[name])] = entry
-        elif not _is_obsolete(name, model):
-            raise ValueError(f"{origin} has {key!r}, which the model lacks. {_HINT}")
-    if missing := [name for name, p in parameters.items() if id(p) not in found]:
-        raise ValueError(f"{origin} lacks the parameter {missing[0]!r}. {_HINT}")
+    matcher = _Matcher(models.unwrap(model), path)
+    match = matcher.closest(source)
+    if match.faults:
+        raise ValueError(f"{label} {match.faults[0]}")
+    if match.absent:
+        logger.info(f"{label} lacks {_some(match.absent)}, so the model's own values are used.")
+    if match.left_out:
+        logger.info(f"Left out {_some(match.left_out)} of {label}: this model has another head.")
+    # Copies, since other weights will be written into the model.
+    parameters, buffers = matcher.parameters, matcher.buffers
+    found = match.found | {id(parameters[n]): spill(parameters[n]) for n in match.absent}
     return Weights(
         Tensors({name: found[id(p)] for name, p in parameters.items() if p.is_floating_point()}),
         Tensors({name: found[id(b)] for name, b in buffers.items() if id(b) in found}),
     )
 
 
-def _bare(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+@dataclass
+class _Match:
+    """One reading of a checkpoint.
+
+    Attributes:
+        found: By the id of the model's tensor, so that any name of a tied one will do.
+        absent: Parameters that the model's library lets a checkpoint lack.
+        left_out: Keys of a head for another task.
+        faults: Each completes a sentence that starts with the checkpoint's name.
+    """
+
+    found: dict[int, Entry] = field(default_factory=dict)
+    absent: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
 
 
-def _prefixes(keys: Collection[str], names: Collection[str], origin: str) -> tuple[str, str]:
-    """Return what to take off the checkpoint's keys, and what to put on, to get the model's."""
-    if all(key in names for key in keys):
-        return "", ""
-    endings: dict[str, list[str]] = {}
-    for name in names:
-        for start, rest in _splits(name):
-            endings.setdefault(rest, []).append(start)
-    matches = Counter(
-        (theirs, ours)
-        for key in keys
-        for theirs, rest in _splits(key)
-        for ours in endings.get(rest, ())
-        # Taking a layer's name off both sides would match any weight with any other.
-        if not ours or _is_usual(theirs)
-    )
-    most = max(matches.values(), default=0)
-    best = [pair for pair, count in matches.items() if count == most]
-    best = [pair for pair in best if not pair[1]] or best
-    best = [pair for pair in best if _is_usual(pair[0])] or best
-    if len({theirs for theirs, _ in best}) > 1 and ("", "") not in best:
+class _Matcher:
+    def __init__(self, model: nn.Module, path: Path | None) -> None:
+        self._model, self._path = model, path
+        self._pretrained = hugging_face.pretrained_in(model)
+        self.parameters, self.buffers = models.parameters_of(model), models.buffers_of(model)
+        self._own = _by_bare_name(model.state_dict(keep_vars=True))
+        self._unsaved = {bare(name) for name in self.buffers} - self._own.keys()
+        self._own |= _by_bare_name(self.buffers)  # some were once persistent
+
+    def closest(self, state: Mapping[Any, Any]) -> _Match:
+        """Return the first reading that fits, or else the one with the fewest faults."""
+        entries = _by_bare_name(state)
+        best = best_prefixes(entries, self._own)
+        failed = []
+        for prefixes in prefixes_to_try(entries, best):
+            for match in self._readings(entries, state, prefixes):
+                if not match.faults:
+                    return match
+                failed.append(_Match(faults=match.faults))
+        if len(best) < 2:
+            return min(failed, key=lambda match: len(match.faults))
         places = " and ".join(repr(theirs) for theirs, _ in best[:2])
-        raise ValueError(
-            f"{origin} has the model's names under both {places}. Pass the module that holds "
-            "both, or a state dict with only the one that you mean."
-        )
-    return min(best, default=("", ""))
+        hint = "Pass the module that holds both, or a state dict with only the one that you mean."
+        return _Match(faults=[f"has the model's names under both {places}. {hint}"])
+
+    def _readings(
+        self, entries: Mapping[str, Entry], state: Mapping[Any, Any], prefixes: Prefixes
+    ) -> Iterator[_Match]:
+        """Match the keys as they are, and as loaders convert them, which costs more."""
+        # What lies outside is the optimizer's, a teacher's or whatever else was saved with it.
+        plain = _moved(entries, prefixes)
+        yield self._match(plain, self._own, prefixes)
+        if self._pretrained:
+            yield self._match(hugging_face.as_converted(plain, self._model), self._own, prefixes)
+        notes = _moved({bare(key): note for key, note in metadata_in(state).items()}, prefixes)
+        metadata = {prefix.removesuffix("."): note for prefix, note in notes.items()}
+        if (loaded := as_loaded(plain, metadata, self._model)) is not None:
+            own = self._own | saved_tensors(self._model)
+            yield self._match(_by_bare_name(loaded), own, prefixes)
+
+    def _match(
+        self, entries: Mapping[str, Entry], tensors: Mapping[str, Tensor], prefixes: Prefixes
+    ) -> _Match:
+        match, (theirs, ours) = _Match(), prefixes
+        for name, entry in entries.items():
+            key = theirs + name.removeprefix(ours)
+            if (own := tensors.get(name)) is not None:
+                match.found[id(own)] = entry
+                match.faults += (f"has {key!r} {fault}" for fault in _misfits(entry, own))
+            elif hugging_face.is_obsolete(name, self._pretrained, self._unsaved):
+                continue
+            elif hugging_face.is_of_another_task(name, self._model, self._path):
+                match.left_out.append(key)
+            else:
+                match.faults.append(f"has {key!r}, which the model lacks. {_HINT}")
+        for name, parameter in self.parameters.items():
+            if id(parameter) in match.found:
+                continue
+            if match.found and self._may_be_missing(name):
+                match.absent.append(name)
+            else:
+                match.faults.append(f"lacks the parameter {name!r}. {_HINT}")
+        return match
+
+    def _may_be_missing(self, name: str) -> bool:
+        # Lightning's way to leave a frozen backbone out of the checkpoints.
+        if getattr(self._model, "strict_loading", True) is False:
+            return not self.parameters[name].requires_grad
+        return hugging_face.may_be_missing(bare(name), self._pretrained)
 
 
-def _splits(name: str) -> list[tuple[str, str]]:
-    places = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
-    return [(name[:place], name[place:]) for place in places]
+def _by_bare_name(state: Mapping[Any, Any]) -> dict[str, Any]:
+    return {bare(name): one for name, one in tensors_in(state) if EXTRA_STATE not in name}
 
 
-def _is_usual(prefix: str) -> bool:
-    return set(prefix.split(".")) <= _USUAL
+def _moved(values: Mapping[str, Any], prefixes: Prefixes) -> dict[str, Any]:
+    theirs, ours = prefixes
+    return {ours + k.removeprefix(theirs): v for k, v in values.items() if k.startswith(theirs)}
 
 
-def _check(entry: Entry, own: Tensor, what: str) -> None:
-    if tuple(entry.shape) != tuple(own.shape):
-        raise ValueError(
-            f"{what} with shape {tuple(entry.shape)}, but the model's has shape "
-            f"{tuple(own.shape)}. {_HINT}"
-        )
-    if own.is_floating_point() and not entry.dtype.is_floating_point:
-        raise ValueError(f"{what} in {entry.dtype}. Quantized weights must be made floats first.")
+def _misfits(entry: Entry, own: Tensor) -> Iterator[str]:
+    theirs, ours = tuple(entry.shape), tuple(own.shape)
+    if theirs != ours:
+        yield f"with shape {theirs}, but the model's has shape {ours}. {_HINT}"
+    elif own.is_floating_point() and not entry.dtype.is_floating_point:
+        yield f"in {entry.dtype}. Quantized weights must be made floats first."
 
 
-def _as_transformers_saves(model: nn.Module, own: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Return the model's tensors under the older names that `save_pretrained` gives them."""
-    model = models.unwrap(model)
-    loading = sys.modules.get("transformers.core_model_loading")
-    if loading is None or not any(c.__name__ == "PreTrainedModel" for c in type(model).__mro__):
-        return {}
-    # Meta tensors, since a conversion that is more than a renaming makes new tensors.
-    empty = {name: tensor.detach().to("meta") for name, tensor in own.items()}
-    origins = {id(empty[name]): tensor for name, tensor in own.items()}
-    saved = loading.revert_weight_conversion(model, dict(empty))
-    return {name: origins[id(tensor)] for name, tensor in saved.items() if id(tensor) in origins}
-
-
-def _is_obsolete(name: str, model: nn.Module) -> bool:
-    """Tell the keys that a Hugging Face model expects to find in old files, and ignores."""
-    patterns = getattr(models.unwrap(model), "_keys_to_ignore_on_load_unexpected", None) or ()
-    return any(re.search(pattern, name) for pattern in patterns)
+def _some(names: list[str]) -> str:
+    return repr(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
