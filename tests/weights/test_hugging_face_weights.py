@@ -6,6 +6,7 @@ from safetensors.torch import load_file, save_file
 from support.jobs import assert_same_bits
 from torch import nn
 
+import thalweg as tw
 from thalweg.weights.files import read_weights
 
 transformers = pytest.importorskip("transformers")
@@ -39,7 +40,7 @@ def without(word):
 def assert_read_as_loaded(model, source="saved", unused=None):
     expected = dict(type(model).from_pretrained("saved").named_parameters())
     expected |= {unused: model.get_parameter(unused)} if unused else {}
-    found = dict(read_weights(source, model, "").parameters)
+    found = dict(read_weights(source, model, "", strict=not unused).parameters)
     assert_same_bits(found, {name: value.detach() for name, value in expected.items()})
 
 
@@ -76,6 +77,20 @@ def test_a_parameter_that_matters_must_be_there(name, settings, missing):
     publish(build(name, **settings), without(missing))
     with pytest.raises(ValueError, match=f"lacks the parameter '{missing}'"):
         read_weights("saved", build(name, **settings), "")
+
+
+def test_a_line_may_lack_only_what_its_loss_does_not_read():
+    def on(output):
+        return lambda model, batch: model(batch[0])[output].exp().mean()
+
+    publish(build("BertForMaskedLM", **TEXT))  # which has no pooler
+    model, batches = build("BertModel", **TEXT), [(torch.randint(16, (4, 5)),)]
+    options = {"between": ("saved", model), "size": 3, "progress": False}
+    expected = on("last_hidden_state")(type(model).from_pretrained("saved"), batches[0]).item()
+    line = tw.line(model, on("last_hidden_state"), batches, **options)
+    assert line.loss[0] == pytest.approx(expected, rel=1e-4)
+    with pytest.raises(ValueError, match=r"saved lacks the parameter 'pooler\.dense\.weight'"):
+        tw.line(model, on("pooler_output"), batches, **options)
 
 
 def test_gamma_beta_and_the_head_of_another_task(capsys):

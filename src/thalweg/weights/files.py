@@ -32,17 +32,27 @@ class Tensors(UserDict[str, Any]):
 
 @dataclass(frozen=True)
 class Weights:
-    """All of a model's floating-point parameters, and its buffers, under their plain names."""
+    """All of a model's floating-point parameters, and its buffers, under their plain names.
+
+    Attributes:
+        unchecked: Missing parameters that have the model's values, each with the error to raise
+            if the loss reads it.
+    """
 
     parameters: Tensors
     buffers: Tensors
+    unchecked: dict[str, str]
 
 
-def read_weights(source: Checkpoint, model: nn.Module, label: str) -> Weights:
+def read_weights(
+    source: Checkpoint, model: nn.Module, label: str, *, strict: bool = True
+) -> Weights:
     """Match a checkpoint to `model`. Its tensors keep their dtype, and are read when used.
 
     Args:
         label: What to call `source` in an error, if it is not a file.
+        strict: False lets a model of transformers lack any parameter, as `from_pretrained` does.
+            The caller must then see to `Weights.unchecked`.
     """
     path = None
     if isinstance(source, str | os.PathLike):
@@ -52,7 +62,8 @@ def read_weights(source: Checkpoint, model: nn.Module, label: str) -> Weights:
         raise TypeError(f"{label} must be a state dict or a path, got {type(source).__name__}.")
     matcher = _Matcher(models.unwrap(model), path)
     match = matcher.closest(source)
-    if match.faults:
+    unchecked = {} if strict else {name: f"{label} {_lacks(name)}" for name in match.drawn}
+    if len(match.faults) > len(unchecked):
         raise ValueError(f"{label} {match.faults[0]}")
     if match.absent:
         logger.info(f"{label} lacks {_some(match.absent)}, so the model's own values are used.")
@@ -60,10 +71,13 @@ def read_weights(source: Checkpoint, model: nn.Module, label: str) -> Weights:
         logger.info(f"Left out {_some(match.left_out)} of {label}: this model has another head.")
     # Copies, since other weights will be written into the model.
     parameters, buffers = matcher.parameters, matcher.buffers
-    found = match.found | {id(parameters[n]): spill(parameters[n]) for n in match.absent}
+    found = match.found | {
+        id(parameters[n]): spill(parameters[n]) for n in (*match.absent, *unchecked)
+    }
     return Weights(
         Tensors({name: found[id(p)] for name, p in parameters.items() if p.is_floating_point()}),
         Tensors({name: found[id(b)] for name, b in buffers.items() if id(b) in found}),
+        unchecked,
     )
 
 
@@ -74,12 +88,14 @@ class _Match:
     Attributes:
         found: By the id of the model's tensor, so that any name of a tied one will do.
         absent: Parameters that the model's library lets a checkpoint lack.
+        drawn: Missing parameters that `from_pretrained` would draw at random. Each is a fault.
         left_out: Keys of a head for another task.
         faults: Each completes a sentence that starts with the checkpoint's name.
     """
 
     found: dict[int, Entry] = field(default_factory=dict)
     absent: list[str] = field(default_factory=list)
+    drawn: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
 
@@ -102,7 +118,7 @@ class _Matcher:
             for match in self._readings(entries, state, prefixes):
                 if not match.faults:
                     return match
-                failed.append(_Match(faults=match.faults))
+                failed.append(match)
         if len(best) < 2:
             return min(failed, key=lambda match: len(match.faults))
         places = " and ".join(repr(theirs) for theirs, _ in best[:2])
@@ -145,7 +161,9 @@ class _Matcher:
             if match.found and self._may_be_missing(name):
                 match.absent.append(name)
             else:
-                match.faults.append(f"lacks the parameter {name!r}. {_HINT}")
+                match.faults.append(_lacks(name))
+                if match.found and bare(name).startswith(tuple(self._pretrained)):
+                    match.drawn.append(name)
         return match
 
     def _may_be_missing(self, name: str) -> bool:
@@ -170,6 +188,10 @@ def _misfits(entry: Entry, own: Tensor) -> Iterator[str]:
         yield f"with shape {theirs}, but the model's has shape {ours}. {_HINT}"
     elif own.is_floating_point() and not entry.dtype.is_floating_point:
         yield f"in {entry.dtype}. Quantized weights must be made floats first."
+
+
+def _lacks(name: str) -> str:
+    return f"lacks the parameter {name!r}. {_HINT}"
 
 
 def _some(names: list[str]) -> str:

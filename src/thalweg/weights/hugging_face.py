@@ -79,13 +79,7 @@ def _convert(entries: Mapping[str, Entry], model: Any) -> dict[str, Entry]:
 
 def may_be_missing(name: str, parts: Mapping[str, Any]) -> bool:
     """Tell the parameters that transformers does not expect in a checkpoint."""
-    if _is_listed(name, parts, "_keys_to_ignore_on_load_missing"):
-        return True
-    # Many published speech models lack SpecAugment's embedding, although no list says so. Only
-    # training reads it, and a loss that masks frames itself, as that of pretraining does.
-    owner, _, last = name.rpartition(".")
-    is_pretraining = any("ForPreTraining" in type(part).__name__ for part in parts.values())
-    return last == "masked_spec_embed" and dotted(owner) in parts and not is_pretraining
+    return _is_listed(name, parts, "_keys_to_ignore_on_load_missing")
 
 
 def is_obsolete(name: str, parts: Mapping[str, Any], buffers: Collection[str]) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from torch import nn
 
 from thalweg.core import models, torch_compat
@@ -81,6 +82,8 @@ class LandscapeSession:
 
     def stored(self, kind: type[Result], plan: Plan, compute: Callable[[], Result]) -> Result:
         """Return the result that the store holds for these inputs, or compute and store it."""
+        if any(snapshot.weights.unchecked for snapshot in plan.snapshots):
+            self._ranks.on_rank_zero(lambda: self._check_missing(plan))
         options = self.options
         if options.store is None:
             return compute()
@@ -133,6 +136,20 @@ class LandscapeSession:
                     self._log_once(evaluator.notices())
                 self._log_once([_FLAT] * distributed.is_flat)
         return result
+
+    def _check_missing(self, plan: Plan) -> None:
+        """Refuse a checkpoint that lacks a parameter which the loss reads."""
+        eager = EagerLoss(self.model, self.objective, self.batches)
+
+        with eager.preserved(), torch.no_grad():
+            for weights in (s.weights for s in plan.snapshots if s.weights.unchecked):
+                eager.load(weights.parameters | weights.buffers)
+                before = eager.means(eager.scalars())
+                for name, error in weights.unchecked.items():
+                    eager.load({name: torch.tensor(torch.nan)})
+                    # As text, so that a metric which was NaN before equals itself.
+                    if repr(eager.means(eager.scalars())) != repr(before):
+                        raise ValueError(error)
 
     def _log_once(self, notices: Iterable[str]) -> None:
         for notice in notices:

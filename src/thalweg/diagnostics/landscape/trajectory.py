@@ -50,7 +50,7 @@ def read_snapshot(source: Model, model: nn.Module, label: str, step: int, name: 
     if isinstance(source, Mapping):
         source = arrays.as_tensors(source) if isinstance(model, arrays.Holder) else source
         source = _unshared(source, model)
-    weights = read_weights(source, model, label)
+    weights = read_weights(source, model, label, strict=False)  # the session checks them
     return Snapshot(weights, step, name, _origin(source, weights))
 
 
