@@ -39,3 +39,12 @@ def test_rounding_is_not_taken_for_an_axis(dtype, stride, rank):
     start, direction = torch.randn(2, 500, dtype=dtype)
     rows = [start + stride * t * direction for t in range(6)]
     assert len(subspace.principal_axes(points_of(rows), k=2).axes) == rank
+
+
+def test_a_complex_number_counts_as_its_two_parts():
+    rows = torch.randn(6, 20, dtype=torch.complex128).cumsum(0)
+    found = subspace.principal_axes([{"w": row.conj()} for row in rows], k=2)
+    pairs = subspace.principal_axes([{"w": torch.stack([r.real, -r.imag], 1)} for r in rows], k=2)
+    np.testing.assert_allclose(found.coordinates, pairs.coordinates)
+    for axis, expected in zip(found.axes, pairs.axes, strict=True):
+        torch.testing.assert_close(torch.view_as_real(axis["w"]), expected["w"])

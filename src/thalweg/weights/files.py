@@ -33,7 +33,7 @@ class Tensors(UserDict[str, Any]):
 
 @dataclass(frozen=True)
 class Weights:
-    """All of a model's floating-point parameters, and its buffers, under their plain names."""
+    """All of a model's real and complex parameters, and its buffers, under their plain names."""
 
     parameters: Tensors
     buffers: Tensors
@@ -71,8 +71,9 @@ def read_weights(source: Checkpoint, model: nn.Module, label: str) -> Weights:
             raise ValueError(f"{origin} has {key!r}, which the model lacks. {_HINT}")
     if missing := [name for name, p in parameters.items() if id(p) not in found]:
         raise ValueError(f"{origin} lacks the parameter {missing[0]!r}. {_HINT}")
+    moving = {name: p for name, p in parameters.items() if p.is_floating_point() or p.is_complex()}
     return Weights(
-        Tensors({name: found[id(p)] for name, p in parameters.items() if p.is_floating_point()}),
+        Tensors({name: found[id(p)] for name, p in moving.items()}),
         Tensors({name: found[id(b)] for name, b in buffers.items() if id(b) in found}),
     )
 

@@ -36,6 +36,7 @@ def principal_axes(points: Sequence[Point], k: int) -> Subspace:
     The points are read twice, a piece at a time, and only their Gram matrix is decomposed. With
     memory-mapped points, memory therefore does not grow with their number. Each axis points away
     from the point that is farthest along it, so a training path runs towards the upper right.
+    A complex number counts as its two parts.
     """
     count, last = len(points), points[-1]
     gram = np.zeros((count, count))
@@ -52,7 +53,8 @@ def principal_axes(points: Sequence[Point], k: int) -> Subspace:
     variances, mixtures = variances[::-1], mixtures[:, ::-1]
     # Rounding the points to their dtype scatters them by this much in every direction.
     rounding = sum(
-        (torch.finfo(t.dtype).eps * float(t.double().norm())) ** 2 for t in last.values()
+        (torch.finfo(t.dtype).eps * float(t.double().norm())) ** 2
+        for t in map(_real, last.values())
     )
     k = min(k, int((variances > max(rounding, 1e-12 * variances[0])).sum()))
 
@@ -77,15 +79,24 @@ def _offsets(points: Sequence[Point]) -> Iterator[Tensor]:
     width = max(_BLOCK // len(points), 1)
     memory = torch.empty(len(points) * width, dtype=torch.float64)
     for name, tensor in points[-1].items():
-        for start in range(0, tensor.numel(), width):
-            span = slice(start, min(start + width, tensor.numel()))
+        size = _real(tensor).numel()
+        for start in range(0, size, width):
+            span = slice(start, min(start + width, size))
             block = memory[: len(points) * (span.stop - start)].view(len(points), -1)
             for row, point in zip(block, points, strict=True):
                 # Looked up for each block, so that a file's pages are let go again.
-                row.copy_(point[name].detach().reshape(-1)[span])
+                row.copy_(_real(point[name], tensor.is_complex()).reshape(-1)[span])
             block[:-1] -= block[-1]
             block[-1] = 0
             yield block
+
+
+def _real(tensor: Tensor, in_pairs: bool = False) -> Tensor:
+    """View complex numbers as pairs. With `in_pairs`, real ones get an imaginary part too."""
+    tensor = tensor.detach()
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return torch.stack([tensor, torch.zeros_like(tensor)], -1) if in_pairs else tensor
 
 
 def _zero_axis(like: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from thalweg.diagnostics.landscape.directions import (
     NORMALIZATIONS,
     Direction,
     given_direction,
+    is_continuous,
     movable,
     random_directions,
     widened,
@@ -147,11 +148,12 @@ def blended_buffers(
     shares = torch.from_numpy(np.linalg.inv(path[1:]))
     directions: list[Direction] = [{} for _ in shares]
     for name, own in models.buffers_of(model).items():
-        if own.is_floating_point() and any(name in w.weights.buffers for w in snapshots):
-            values = [widened(w.weights.buffers.get(name, own)).double() for w in snapshots]
+        if is_continuous(own) and any(name in w.weights.buffers for w in snapshots):
+            wide = torch.promote_types(own.dtype, torch.float64)
+            values = [widened(w.weights.buffers.get(name, own)).to(wide) for w in snapshots]
             scaled = to_blend(name, torch.stack(values))
             for direction, row in zip(directions, shares, strict=True):
-                direction[name] = torch.tensordot(row, scaled[1:] - scaled[0], dims=1)
+                direction[name] = torch.tensordot(row.to(wide), scaled[1:] - scaled[0], dims=1)
     return directions
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from thalweg.core import models, torch_compat
 from thalweg.core.checks import unknown
+from thalweg.core.seeding import generator_for
 
 NORMALIZATIONS = ("filter", "layer", "none")
 
@@ -20,12 +21,15 @@ def random_directions(
 ) -> Iterator[Direction]:
     """Draw Gaussian directions without end, scaled to the weights. Frozen parameters get 0."""
     generator = torch.Generator().manual_seed(seed)
+    # A stream of their own, so that a seed gives the real parameters what it always has.
+    for_complex = generator_for(torch.device("cpu"), seed, "complex directions")
     # Reversed, so that a tied parameter goes by the first layer that uses it.
     layers = {p: m for m in reversed(list(model.modules())) for p in m.parameters(recurse=False)}
 
     def draw(parameter: nn.Parameter) -> Tensor:
         weight = widened(parameter)
-        noise = torch.randn(weight.shape, generator=generator, dtype=weight.dtype)
+        source = for_complex if weight.is_complex() else generator
+        noise = torch.randn(weight.shape, generator=source, dtype=weight.dtype)
         if not parameter.requires_grad or (normalization == "filter" and weight.ndim < 2):
             noise.zero_()
         elif normalization == "filter":
@@ -59,7 +63,12 @@ def given_direction(model: nn.Module, given: Mapping[str, Any], label: str) -> D
 
 def movable(model: nn.Module) -> dict[str, nn.Parameter]:
     """Return the parameters that a direction has a part for."""
-    return {name: p for name, p in models.parameters_of(model).items() if p.is_floating_point()}
+    return {name: p for name, p in models.parameters_of(model).items() if is_continuous(p)}
+
+
+def is_continuous(tensor: Tensor) -> bool:
+    """Tell a tensor of real or complex numbers from one of integers, which cannot move."""
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def widened(tensor: Tensor) -> Tensor:
