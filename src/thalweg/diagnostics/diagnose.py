@@ -15,6 +15,7 @@ from thalweg.diagnostics.landscape.lines import Line
 from thalweg.diagnostics.landscape.result import Landscape
 from thalweg.diagnostics.landscape.session import measurement_key
 from thalweg.diagnostics.landscape.trajectory import NoPlaneError
+from thalweg.diagnostics.model_state import undoing_switches, unmerged
 from thalweg.diagnostics.parts import (
     DEFAULT_PARTS,
     INAPPLICABLE,
@@ -96,7 +97,7 @@ def diagnose(
     )
     trained = TrainedModel(run.model, loss, along=run, snapshots=run.snapshots)
     wanted = parts_of(trained, data, options, parts, planes or {}, lines or {})
-    with models.keeping_weights(run.model):
+    with unmerged(run.model), models.keeping_weights(run.model):
         RunDirectory(run.path).load_latest(run.model)
         return measure(trained, wanted, DiagnosticsStore(run.path), devices)
 
@@ -140,7 +141,7 @@ class _Task:
     def _look_up(self) -> tuple[str, bool]:
         trained, part = self.trained, self.part
         given = part.inputs if part.plan is None else (part.inputs, part.plan().identity)
-        with modes.evaluating(trained.model):
+        with undoing_switches(trained.model), modes.evaluating(trained.model):
             inputs = measurement_key(trained.model, trained.loss, given)
         entry = self.store.entry(part.kind, part.name)
         # Once the snapshots have been cleaned away, what was made from them is all that is left.

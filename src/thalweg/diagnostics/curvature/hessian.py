@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ from thalweg.diagnostics.curvature.double_backward import (
     twice_differentiable,
     widened,
 )
+from thalweg.diagnostics.curvature.eval_mode import evaluating_with_gradients
+from thalweg.diagnostics.model_state import unmerged
 from thalweg.parallel.devices import Devices, count_of, moved_to
 
 Vector = dict[str, Tensor]
@@ -188,17 +191,30 @@ def hessian_of(
             f"{type(model).__name__} has no trainable parameter, so it has no Hessian. "
             "Call model.requires_grad_() first."
         )
-    everything = nn.ModuleList([model, objective.aux_modules(model)])
+    aux = objective.aux_modules(model)
+    everything = nn.ModuleList([model, aux])
     with (
         torch.inference_mode(False),
+        unmerged(model),
         moved_to(model, devices),
-        objective.rng(model).preserved(),
-        modes.evaluating(everything),
+        (rng := objective.rng(model)).preserved(),
+        modes.evaluating(aux),
         models.keeping_buffers(everything),
         models.keeping_weights(model),  # which a layer may constrain as it runs
         twice_differentiable(everything),
     ):
-        yield Hessian(model, objective, batches, seed)
+
+        def total(count: int | None) -> float:
+            losses = []
+            with closing(batches.read()) as each:
+                for position, batch in enumerate(islice(each, count)):
+                    rng.seed(0, "evaluation", position)
+                    score = objective(model, widened(to_device(batch, models.device_of(model))))
+                    losses.append(score.loss.item() if score.weight else 0.0)
+            return sum(losses)
+
+        with evaluating_with_gradients(model, total, list(_trainable(model).values())):
+            yield Hessian(model, objective, batches, seed)
 
 
 def _trainable(model: nn.Module) -> dict[str, nn.Parameter]:

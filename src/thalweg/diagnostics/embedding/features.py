@@ -21,6 +21,7 @@ from thalweg.core.seeding import MAX_SEED, generator_for
 from thalweg.data.eval_data import Data, EvalData, draw_samples
 from thalweg.diagnostics.embedding.activation_hook import ActivationHook, NoEmbeddingError
 from thalweg.diagnostics.embedding.labels import checked_labels, labels_in
+from thalweg.diagnostics.model_state import undoing_switches
 from thalweg.parallel.devices import Devices, moved_to
 
 Pool = Callable[[Tensor], Tensor]
@@ -81,7 +82,7 @@ def features(
     objective = Objective(_first_entry if loss is ... else loss, "validate")
 
     rows, found = [], []
-    with moved_to(model, devices) as device:
+    with undoing_switches(model), moved_to(model, devices) as device:
         everything = nn.ModuleList([model, objective.aux_modules(model)])
         with (
             objective.rng(model).seeded(seed, "embedding"),

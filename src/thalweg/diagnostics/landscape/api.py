@@ -18,6 +18,7 @@ from thalweg.diagnostics.landscape.planes import Along
 from thalweg.diagnostics.landscape.point_results import Floats
 from thalweg.diagnostics.landscape.result import Landscape
 from thalweg.diagnostics.landscape.session import AnyModel, LandscapeSession
+from thalweg.diagnostics.model_state import unmerged
 from thalweg.parallel.devices import Devices
 
 _MARGIN = 0.2
@@ -150,12 +151,13 @@ def landscapes(
 
 def _measure_all(session: LandscapeSession, choices: Sequence[Along]) -> list[Landscape]:
     ranges = session.options.ranges(axes=2)
-    plans = [plan_plane(along, session.model, session.options) for along in choices]
-    return session.run(
-        lambda session: [
-            session.stored(Landscape, p, partial(_measure, session, p, ranges)) for p in plans
-        ]
-    )
+    with unmerged(session.model):
+        plans = [plan_plane(along, session.model, session.options) for along in choices]
+        return session.run(
+            lambda session: [
+                session.stored(Landscape, p, partial(_measure, session, p, ranges)) for p in plans
+            ]
+        )
 
 
 def _measure(session: LandscapeSession, plan: Plan, ranges: Floats | None) -> Landscape:

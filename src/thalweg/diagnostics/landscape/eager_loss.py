@@ -1,7 +1,7 @@
 """The loss at any weights on a fixed set of samples, by calling the user's own code."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +11,10 @@ from thalweg.core import models, modes
 from thalweg.core.batches import clone, sample_count, to_device
 from thalweg.core.objective import Objective
 from thalweg.core.torch_compat import BatchNorm
+from thalweg.diagnostics.landscape.directions import is_continuous
 from thalweg.diagnostics.landscape.point_results import weighted_means
+from thalweg.diagnostics.mode_trial import ModeTrial
+from thalweg.diagnostics.model_state import ModelBackup
 from thalweg.runs.snapshots import snapshot_of
 
 Scalars = dict[str, Tensor]  # of one batch, with its "weight"
@@ -19,6 +22,9 @@ Scalars = dict[str, Tensor]  # of one batch, with its "weight"
 
 class EagerLoss:
     """Writes weights into the model and calls its loss. Use it within `preserved`.
+
+    Args:
+        model: Within `unmerged`.
 
     Attributes:
         own: The model's parameters and the buffers of its state dict.
@@ -29,21 +35,54 @@ class EagerLoss:
         self.device = models.device_of(model)
         self.batches = [to_device(batch, self.device) for batch in batches]
         self.own = dict(snapshot_of(model))
-        self._everything = nn.ModuleList([model, objective.aux_modules(model)])
-        self._buffer_owners = models.BufferBackup.owners(self._everything)
+        self._aux = objective.aux_modules(model)
+        self._buffer_owners = models.BufferBackup.owners(model, self._aux)
         self._rng = objective.rng(model)
         self._wide = torch.float32 if self.device.type == "mps" else torch.float64
+        self._observed: dict[frozenset[str], bool] = {}
+        self._in_training: ModelBackup | None = None
+        self._exits = ExitStack()
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
         """Restore the model's weights, its modes and the random streams when the block ends."""
         with (
             self._rng.preserved(),
-            modes.evaluating(self._everything),
+            modes.evaluating(self._aux),
             models.keeping_weights(self.model),
             torch.autocast(self.device.type, enabled=False),  # `precision` alone decides
+            self._exits,
         ):
             yield
+
+    def enter_eval_mode(self, moving: Collection[str]) -> None:
+        """Stay in eval mode until `preserved` ends. Only these tensors will be written."""
+        key = frozenset(moving)
+        if key not in self._observed:
+            tensors = [t for name, t in self.own.items() if name in key and is_continuous(t)]
+            trial = ModeTrial(self.model, lambda n: self.means(self.scalars(n))["loss"], tensors)
+            self._observed[key] = trial.merges_or_caches()
+        self._in_training = ModelBackup(self.model) if self._observed[key] else None
+        if self._in_training is None:
+            self._exits.enter_context(modes.evaluating(self.model))
+        else:
+            self._exits.callback(self._in_training.restore)
+
+    @property
+    def switches_modes(self) -> bool:
+        """Whether eval mode merges or caches weights, so that it must be left to write them."""
+        return self._in_training is not None
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Let the block write weights into the model, which then evaluates with them."""
+        if self._in_training is None:
+            yield
+            return
+        self._in_training.restore()
+        yield
+        self._rng.seed(0, "eval mode")
+        self.model.eval()
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         """Write parameters and buffers into the model."""

@@ -67,6 +67,7 @@ class PointEvaluator:
         self._load_snapshot(plan.centre)
         # Before the first call, since a layer may constrain its own weights as it runs.
         self._plane = WeightPlane(eager.own, directions)
+        eager.enter_eval_mode(eager.own if plan.snapshots else self._plane.moving)
         if options.fast and not self._recompute:
             self._traced = self._try_traced(lambda: TracedLoss(eager))
 
@@ -114,7 +115,8 @@ class PointEvaluator:
 
     def _at_snapshot(self, number: int, precision: str) -> PointResult:
         assert not self._on_plane
-        self._load_snapshot(self._plan.snapshots[number])
+        with self._eager.writing():
+            self._load_snapshot(self._plan.snapshots[number])
         if (traced := self._traced) and self._try_traced(traced.verify_off_plane):
             with self._eager.autocast(precision):
                 packed = self._try_traced(traced.current)
@@ -135,7 +137,8 @@ class PointEvaluator:
                 values = weighted_means(traced.names, scalars.tolist())
                 yield PointResult(values, outputs.astype(np.float32) if outputs.size else None)
             else:
-                self._plane.write(point, self._eager.own)
+                with self._eager.writing():
+                    self._plane.write(point, self._eager.own)
                 yield self._evaluate_eagerly(precision, recompute=self._recompute)
 
     def _enter_plane(self) -> None:
@@ -143,7 +146,8 @@ class PointEvaluator:
         if self._on_plane:
             return
         self._on_plane = True
-        self._load_snapshot(self._plan.centre)
+        with self._eager.writing():
+            self._load_snapshot(self._plan.centre)
         if traced := self._traced:
             plane, reach = self._plane, self._reach
             at_once, outputs = self._options.points_at_once, self._options.tolerance > 0

@@ -21,6 +21,7 @@ from thalweg.diagnostics.landscape.planes import Model
 from thalweg.diagnostics.landscape.point_results import Floats, Metrics
 from thalweg.diagnostics.landscape.result import pick
 from thalweg.diagnostics.landscape.session import AnyModel, LandscapeSession
+from thalweg.diagnostics.model_state import unmerged
 from thalweg.diagnostics.result_file import SavedResult
 from thalweg.parallel.devices import Devices
 
@@ -138,10 +139,11 @@ def line(
         points_at_once=points_at_once,
     )
     session, ranges = LandscapeSession(model, loss, data, options), options.ranges(axes=1)
-    plan = plan_line(between, session.model, options, directions)
-    if ranges is None:
-        ranges = np.array([[0.0 if plan.snapshots else -1.0, 1.0]])
-    return session.run(lambda s: s.stored(Line, plan, partial(_measure, s, plan, ranges)))
+    with unmerged(session.model):
+        plan = plan_line(between, session.model, options, directions)
+        if ranges is None:
+            ranges = np.array([[0.0 if plan.snapshots else -1.0, 1.0]])
+        return session.run(lambda s: s.stored(Line, plan, partial(_measure, s, plan, ranges)))
 
 
 def _measure(session: LandscapeSession, plan: Plan, ranges: Floats) -> Line:

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from torch import nn
 
-from thalweg.core import models, torch_compat
+from thalweg.core import models, modes, torch_compat
 from thalweg.core.batches import sample_count
 from thalweg.core.fingerprint import DIGEST
 from thalweg.core.notices import logger, warn
@@ -23,11 +24,13 @@ from thalweg.diagnostics.landscape.evaluator import DistributedEvaluator, PointE
 from thalweg.diagnostics.landscape.options import Options
 from thalweg.diagnostics.landscape.point_results import Floats
 from thalweg.diagnostics.landscape.progress import point_progress
+from thalweg.diagnostics.model_state import overriding, undoing_switches
 from thalweg.diagnostics.result_file import SavedResult
 from thalweg.parallel.context import ALONE, DistContext
 from thalweg.parallel.devices import moved_to
 from thalweg.parallel.launch import launch
 from thalweg.runs.identity import cache_key
+from thalweg.runs.snapshots import snapshot_of
 
 T = TypeVar("T")
 Result = TypeVar("Result", bound=SavedResult)
@@ -35,12 +38,12 @@ AnyModel = nn.Module | Mapping[Any, Any]
 
 _FLAT = (
     "The loss is the same at every point. Does it use the model that it is passed? A copy of that, "
-    "or a result that is cached in eval mode, does not follow the weights."
+    "or a cache that train() does not clear, does not follow the weights."
 )
 
 
 class LandscapeSession:
-    """A model, a loss and the samples to measure it on."""
+    """A model, a loss and the samples to measure it on. Plan and run within `unmerged(model)`."""
 
     def __init__(self, model: AnyModel, loss: Loss, data: Data | None, options: Options) -> None:
         self._counted = data is not None
@@ -121,7 +124,7 @@ class LandscapeSession:
             assert basis.path is not None
             buffers = blended_buffers(plan.snapshots, basis.path, self.model)
             directions = [d | b for d, b in zip(directions, buffers, strict=True)]
-        eager = EagerLoss(self.model, self.objective, self.batches)
+        eager = self._eager
         with eager.preserved():
             evaluator = PointEvaluator(eager, plan, directions, np.abs(ranges).max(axis=1), options)
             cache = PointCache(self._file(directions, ".jsonl") if ranks.is_rank_zero else None)
@@ -134,6 +137,11 @@ class LandscapeSession:
                 self._log_once([_FLAT] * distributed.is_flat)
         return result
 
+    @cached_property
+    def _eager(self) -> EagerLoss:
+        """One for all planes and lines, so that the model is observed once."""
+        return EagerLoss(self.model, self.objective, self.batches)
+
     def _log_once(self, notices: Iterable[str]) -> None:
         for notice in notices:
             if notice not in self._logged:
@@ -142,13 +150,14 @@ class LandscapeSession:
 
     def _digest(self, plan: Plan) -> str | None:
         """Digest what the value at a point depends on."""
-        options = self.options
-        eager = EagerLoss(self.model, self.objective, [])
+        options, eager = self.options, self._eager
         with eager.preserved():
             if plan.centre is not None:  # then the weights that the model came with do not count
                 eager.load(plan.centre.weights.parameters | plan.centre.weights.buffers)
             choice = plan.identity, options.seed, options.fast
-            key = measurement_key(self.model, self.objective.loss, (FORMAT, self.batches, choice))
+            inputs = FORMAT, self.batches, choice
+            with undoing_switches(self.model), modes.evaluating(self.model):
+                key = measurement_key(self.model, self.objective.loss, inputs)
         if not key.startswith(DIGEST):
             warn(
                 "The model, the loss or the data hides its content, so nothing is stored. To "
@@ -167,4 +176,6 @@ class LandscapeSession:
 def measurement_key(model: nn.Module, loss: Loss, inputs: Any) -> str:
     """Digest all that a measurement of the model depends on, given its other inputs."""
     frozen = [name for name, p in models.parameters_of(model).items() if not p.requires_grad]
+    if overriding(model) or any(tensor.is_complex() for tensor in snapshot_of(model).values()):
+        inputs = inputs, "revised"  # what earlier releases stored for such a model may be wrong
     return cache_key((model, loss, inputs, frozen, torch_compat.global_forward_hooks()))

@@ -12,6 +12,7 @@ from thalweg.core import models
 from thalweg.core.batches import map_leaves
 from thalweg.diagnostics.landscape import arrays
 from thalweg.diagnostics.landscape.planes import PCA, Model, Series
+from thalweg.diagnostics.model_state import overriding, unmerged
 from thalweg.runs.record import FILE
 from thalweg.runs.run import Run
 from thalweg.runs.snapshots import FEWEST
@@ -46,7 +47,9 @@ def read_snapshot(source: Model, model: nn.Module, label: str, step: int, name: 
             raise NoPlaneError(f"Run {source.id} has neither final weights nor a snapshot yet.")
         source = stored[-1]
     if isinstance(source, nn.Module):
-        source = models.weights_of(source)
+        with unmerged(source):
+            state = models.weights_of(source)
+            source = _unshared(state, source) if overriding(source) else state
     if isinstance(source, Mapping):
         source = arrays.as_tensors(source) if isinstance(model, arrays.Holder) else source
         source = _unshared(source, model)

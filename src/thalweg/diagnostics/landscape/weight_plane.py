@@ -35,6 +35,11 @@ class WeightPlane:
                 centre = to_blend(name, centre) if name in self._logarithmic else centre
                 self._moving[name] = centre, [d[name].to(centre) for d in directions]
 
+    @property
+    def moving(self) -> list[str]:
+        """The names of the tensors that differ from point to point."""
+        return list(self._moving)
+
     def degrees(self) -> dict[str, int]:
         """Tell how each tensor depends on the coordinates."""
         moving = {name: CURVED if name in self._logarithmic else LINEAR for name in self._moving}

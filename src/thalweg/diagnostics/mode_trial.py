@@ -1,0 +1,187 @@
+"""Observing whether a model in eval mode follows weights that are written into it.
+
+Plain evaluation sets the weights in training mode, calls `eval()` and computes the loss. Writing
+them in eval mode is quicker, but misses whatever the model has merged or cached by then.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from thalweg.diagnostics.model_state import ModelBackup, overriding
+
+# Relative to the weights. A large one also changes what is rounded, and a small one is for a loss
+# that is finite only nearby.
+_NUDGES = (0.5, 1e-2, 1e-4)
+_DEPTH = 3  # containers and objects within one another, in which to look for a cache
+_ROUNDING = 1e-5  # by which a GPU's sums may differ from call to call
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The loss in one trial, and the state in which it left the model.
+
+    Attributes:
+        weights: Checksums of the parameters and the buffers.
+        made: The tensors that the model holds now, and did not hold in training mode.
+        changed: The modules with an attribute or a weight that eval mode or the loss changed.
+    """
+
+    loss: float
+    weights: list[float]
+    made: list[Tensor]
+    changed: list[nn.Module]
+
+
+class ModeTrial:
+    """Evaluates a model at nudged weights. Each trial leaves it as it was.
+
+    Args:
+        model: As in training, so neither merged nor with a cache.
+        loss: Computes the loss on so many of the batches, or on all for None.
+        moving: The tensors that will be written or differentiated.
+    """
+
+    def __init__(
+        self, model: nn.Module, loss: Callable[[int | None], float], moving: Sequence[Tensor]
+    ) -> None:
+        self._model, self._loss, self._moving = model, loss, moving
+        self._backup = ModelBackup(model)
+        self._nudge_size = _NUDGES[0]
+
+    def merges_or_caches(self) -> bool:
+        """Tell whether weights that are written in eval mode give anything but plain evaluation."""
+        if self._is_ordinary():
+            return False
+        if (plain := self.plain) is None or (late := self.written_after(self._model.eval)) is None:
+            return True
+        same = math.isclose(plain.loss, late.loss, rel_tol=_ROUNDING)
+        same = same and np.array_equal(plain.weights, late.weights, equal_nan=True)
+        # A stale cache shows here even if the loss barely depends on it. A log grows instead.
+        if same and len(plain.made) == len(late.made):
+            same = np.array_equal(_checksums(plain.made), _checksums(late.made), equal_nan=True)
+        return not same
+
+    @cached_property
+    def plain(self) -> Outcome | None:
+        """Plain evaluation at nudged weights. None if no nudge gives a finite loss."""
+        for size in _NUDGES:
+            self._nudge_size = size
+            outcome = self._attempt(self._nudge, self._model.eval)
+            if outcome is not None and math.isfinite(outcome.loss):
+                return outcome
+        return None
+
+    def written_after(self, switch: Callable[[], object]) -> Outcome | None:
+        """Leave training mode by `switch`, fill any cache, and only then nudge as `plain` did."""
+        return self._attempt(switch, lambda: self._loss(None), self._nudge)
+
+    def repeated(self) -> Outcome | None:
+        """Evaluate as `plain` does, but twice."""
+        return self._attempt(self._nudge, self._model.eval, lambda: self._loss(None))
+
+    def merges(self) -> bool:
+        """Tell whether `eval()` changes a parameter."""
+        try:
+            self._nudge()
+            before = _checksums(list(self._model.parameters()))
+            self._model.eval()
+            after = _checksums(list(self._model.parameters()))
+        finally:
+            self._backup.restore()
+        return not np.array_equal(before, after, equal_nan=True)
+
+    def _is_ordinary(self) -> bool:
+        """Tell whether `eval()` only sets flags, and a call of the loss keeps nothing."""
+        before = _held(self._model)
+        try:
+            self._model.eval()
+            self._loss(1)  # at the model's own weights, so an error is the user's to see
+            after = _held(self._model)
+        finally:
+            self._backup.restore()
+        return not overriding(self._model) and not _changed(before, after)
+
+    def _attempt(self, *steps: Callable[[], object]) -> Outcome | None:
+        model = self._model
+        before = _held(model)
+        known = set(map(id, chain(*before.values())))
+        try:
+            with suppress(Exception):  # a model need not work at other weights, or with stale ones
+                for step in steps:
+                    step()
+                loss, after = self._loss(None), _held(model)
+                made = [x for x in chain(*after.values()) if id(x) not in known]
+                return Outcome(
+                    loss,
+                    _checksums([*model.parameters(), *model.buffers()]),
+                    [x for x in made if isinstance(x, Tensor)],
+                    _changed(before, after),
+                )
+            return None
+        finally:
+            self._backup.restore()
+
+    def _nudge(self) -> None:
+        generator = torch.Generator().manual_seed(0)
+        for tensor in self._moving:
+            data = tensor.data
+            noise = torch.rand(data.shape, generator=generator, device="cpu").mul_(2).sub_(1)
+            noise = noise.mul_(self._nudge_size).to(data.device)
+            if isinstance(tensor, nn.Parameter):
+                # An adapter and a table of biases often start at 0, which has no scale.
+                data.add_(noise, alpha=float(data.abs().mean()) or 0.1)
+            else:
+                data.mul_(noise.add_(1))  # which keeps a variance positive
+
+
+def _held(model: nn.Module) -> dict[nn.Module, list[Any]]:
+    """Return what each module's attributes refer to, but for its mode."""
+    return {
+        module: [*_leaves([v for name, v in vars(module).items() if name != "training"], _DEPTH)]
+        for module in model.modules()
+    }
+
+
+def _leaves(values: Any, depth: int) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, dict):
+            inner = list(value.values())
+        elif isinstance(value, list | tuple | set | deque):
+            inner = list(value)
+        elif isinstance(value, Tensor | nn.Module | ModuleType | type):
+            inner = None
+        else:
+            inner = list(getattr(value, "__dict__", {}).values()) or None
+        if inner is None or not depth:
+            yield value
+        elif inner:
+            yield from _leaves(inner, depth - 1)
+
+
+def _changed(
+    before: Mapping[nn.Module, list[Any]], after: Mapping[nn.Module, list[Any]]
+) -> list[nn.Module]:
+    return [m for m in before if list(map(id, before[m])) != list(map(id, after.get(m, ())))]
+
+
+def _checksums(tensors: Sequence[Tensor]) -> list[float]:
+    """Return the sum and the norm of each dense tensor of real or complex numbers."""
+    sums = []
+    for tensor in tensors:
+        if tensor.layout is torch.strided and not tensor.is_quantized:
+            entries = (
+                tensor.detach().cpu().to(torch.cdouble if tensor.is_complex() else torch.double)
+            )
+            sums += [float(entries.sum().abs()), float(torch.linalg.vector_norm(entries))]
+    return sums
