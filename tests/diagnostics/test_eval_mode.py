@@ -108,7 +108,31 @@ class CachedNumber(nn.Linear):
         return super().forward(x) * self.weight.norm()
 
 
-LAYERS = [Adapter, NewAdapter, Cached, CachedAtOnce, CachedNumber]
+class CachedInBuffer(nn.Linear):
+    """Writes its unit rows, which no change of scale affects, into a buffer that it has."""
+
+    def __init__(self):
+        super().__init__(6, 6, bias=False)
+        self.register_buffer("rows", torch.zeros(6, 6), persistent=False)
+        self.filled = False
+
+    def train(self, mode=True):
+        self.filled = False
+        return super().train(mode)
+
+    def forward(self, x):
+        if self.training:
+            return self.formula(x)
+        if not self.filled:
+            self.rows.copy_(F.normalize(self.weight.detach()))
+            self.filled = True
+        return F.linear(x, self.rows)
+
+    def formula(self, x):
+        return F.linear(x, F.normalize(self.weight))
+
+
+LAYERS = [Adapter, NewAdapter, Cached, CachedAtOnce, CachedNumber, CachedInBuffer]
 
 
 def net(layer):

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from thalweg.core.seeding import generator_for
 from thalweg.diagnostics.model_state import ModelBackup, overriding
 
 # Relative to the weights. A large one also changes what is rounded, and a small one is for a loss
@@ -133,7 +134,8 @@ class ModeTrial:
             self._backup.restore()
 
     def _nudge(self) -> None:
-        generator = torch.Generator().manual_seed(0)
+        # Not a small seed, which may have drawn the weights too: the nudge would only rescale them.
+        generator = generator_for(torch.device("cpu"), "nudge")
         for tensor in self._moving:
             data = tensor.data
             noise = torch.rand(data.shape, generator=generator, device="cpu").mul_(2).sub_(1)
