@@ -152,6 +152,28 @@ def test_samples_are_bounded_and_drawn_from_all_of_the_data(shuffle):
     assert max(seen) - min(seen) > 500
 
 
+class OnGraph(nn.Linear):
+    def __init__(self, shift):
+        super().__init__(6, 3)
+        self.register_buffer("edges", torch.eye(6).roll(shift, 0).to_sparse())
+
+    def forward(self, x):
+        return super().forward((self.edges @ x.T).T)
+
+
+def test_a_path_uses_each_models_sparse_buffer_and_a_line_does_not_blend_it():
+    three, batches = [OnGraph(shift) for shift in range(3)], [samples()]
+    true = [loss(one, batches[0])["loss"].item() for one in three]
+    found = tw.landscape(three[2], loss, batches, along=three, size=3)
+    np.testing.assert_allclose(found.path_loss, true, rtol=1e-5)
+    np.testing.assert_allclose(found.loss, by_hand(three[2], loss, batches, found)["loss"], 1e-5)
+    line = tw.line(three[0], loss, batches, between=(OnGraph(1), three[1]), size=3)
+    assert line.loss[-1] == pytest.approx(true[1])
+    assert loss(three[0], batches[0])["loss"].item() == true[0]
+    with pytest.raises(ValueError, match="differ in the sparse buffer 'edges'"):
+        tw.line(three[0], loss, batches, between=three[:2], size=3)
+
+
 def test_float64_stays_float64():
     x, y = samples()
     model, batches = mlp().double(), [(x.double(), y)]

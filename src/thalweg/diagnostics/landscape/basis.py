@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from thalweg.core import models
 from thalweg.core.checks import check_int, known_name
@@ -148,13 +148,24 @@ def blended_buffers(
     shares = torch.from_numpy(np.linalg.inv(path[1:]))
     directions: list[Direction] = [{} for _ in shares]
     for name, own in models.buffers_of(model).items():
-        if is_continuous(own) and any(name in w.weights.buffers for w in snapshots):
+        if own.layout is not torch.strided:
+            _require_equal(name, [w.weights.buffers.get(name, own) for w in snapshots])
+        elif is_continuous(own) and any(name in w.weights.buffers for w in snapshots):
             wide = torch.promote_types(own.dtype, torch.float64)
             values = [widened(w.weights.buffers.get(name, own)).to(wide) for w in snapshots]
             scaled = to_blend(name, torch.stack(values))
             for direction, row in zip(directions, shares, strict=True):
                 direction[name] = torch.tensordot(row.to(wide), scaled[1:] - scaled[0], dims=1)
     return directions
+
+
+def _require_equal(name: str, sparse: Sequence[Tensor]) -> None:
+    first, *others = (tensor.cpu().to_sparse_coo() for tensor in sparse)
+    if any((other.to(first) - first).coalesce().values().any() for other in others):
+        raise ValueError(
+            f"The models differ in the sparse buffer {name!r}, which cannot be blended. Pass "
+            "batch_norm='frozen' to use the first model's."
+        )
 
 
 def _require_movable(model: nn.Module, *, frozen_too: bool) -> None:

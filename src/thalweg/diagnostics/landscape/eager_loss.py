@@ -53,6 +53,8 @@ class EagerLoss:
             torch.autocast(self.device.type, enabled=False),  # `precision` alone decides
             self._exits,
         ):
+            for sparse in (t for t in self.own.values() if t.layout is not torch.strided):
+                self._exits.callback(sparse.copy_, sparse.clone())
             yield
 
     def enter_eval_mode(self, moving: Collection[str]) -> None:
@@ -60,6 +62,7 @@ class EagerLoss:
         key = frozenset(moving)
         if key not in self._observed:
             tensors = [t for name, t in self.own.items() if name in key and is_continuous(t)]
+            tensors = [tensor for tensor in tensors if tensor.layout is torch.strided]
             trial = ModeTrial(self.model, lambda n: self.means(self.scalars(n))["loss"], tensors)
             self._observed[key] = trial.merges_or_caches()
         self._in_training = ModelBackup(self.model) if self._observed[key] else None
@@ -87,7 +90,8 @@ class EagerLoss:
     def load(self, weights: Mapping[str, Tensor]) -> None:
         """Write parameters and buffers into the model."""
         for name in self.own.keys() & weights.keys():
-            self.own[name].data.copy_(weights[name])
+            own = self.own[name]  # a sparse tensor shares nothing with its `.data`
+            (own.data if own.layout is torch.strided else own).copy_(weights[name].detach())
 
     def autocast(self, precision: str) -> AbstractContextManager[Any]:
         """Compute in this precision for the length of a block."""

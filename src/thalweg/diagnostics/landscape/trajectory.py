@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from thalweg.core import models
@@ -116,10 +117,14 @@ def _steps_of(source: Series, first: int, last: int) -> tuple[int, int]:
 
 def _unshared(state: Mapping[str, Any], model: nn.Module) -> Any:
     """Copy what shares memory with the model, since other weights will be written into that."""
-    own = {t.untyped_storage().data_ptr() for t in (*model.parameters(), *model.buffers())}
+
+    def memory(tensor: Tensor) -> int | None:  # a sparse tensor does not show it
+        return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else None
+
+    own = set(map(memory, (*model.parameters(), *model.buffers())))
 
     def copied(leaf: Any) -> Any:
-        shared = isinstance(leaf, Tensor) and leaf.untyped_storage().data_ptr() in own
+        shared = isinstance(leaf, Tensor) and memory(leaf) in own
         return leaf.detach().clone() if shared else leaf
 
     return map_leaves(copied, state)

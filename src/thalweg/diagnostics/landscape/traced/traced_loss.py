@@ -41,6 +41,8 @@ class TracedLoss:
             raise TraceError("the model merges or caches weights in eval mode")
         if any(map(models.is_compiled, eager.model.modules())):
             raise TraceError("the model is compiled")
+        if any(tensor.layout is not torch.strided for tensor in eager.own.values()):
+            raise TraceError("the model has a sparse tensor")
         if torch.is_inference_mode_enabled():
             raise TraceError("inference mode hides changes in place")
         outputs, self.names = self._record()
