@@ -32,7 +32,7 @@ class Tensors(UserDict[str, Any]):
 
 @dataclass(frozen=True)
 class Weights:
-    """All of a model's floating-point parameters, and its buffers, under their plain names.
+    """All of a model's real and complex parameters, and its buffers, under their plain names.
 
     Attributes:
         unchecked: Missing parameters that have the model's values, each with the error to raise
@@ -74,8 +74,9 @@ def read_weights(
     found = match.found | {
         id(parameters[n]): spill(parameters[n]) for n in (*match.absent, *unchecked)
     }
+    moving = {name: p for name, p in parameters.items() if p.is_floating_point() or p.is_complex()}
     return Weights(
-        Tensors({name: found[id(p)] for name, p in parameters.items() if p.is_floating_point()}),
+        Tensors({name: found[id(p)] for name, p in moving.items()}),
         Tensors({name: found[id(b)] for name, b in buffers.items() if id(b) in found}),
         unchecked,
     )

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from thalweg.core import models
 from thalweg.core.batches import map_leaves
 from thalweg.diagnostics.landscape import arrays
 from thalweg.diagnostics.landscape.planes import PCA, Model, Series
+from thalweg.diagnostics.model_state import overriding, unmerged
 from thalweg.runs.record import FILE
 from thalweg.runs.run import Run
 from thalweg.runs.snapshots import FEWEST
@@ -46,7 +48,9 @@ def read_snapshot(source: Model, model: nn.Module, label: str, step: int, name: 
             raise NoPlaneError(f"Run {source.id} has neither final weights nor a snapshot yet.")
         source = stored[-1]
     if isinstance(source, nn.Module):
-        source = models.weights_of(source)
+        with unmerged(source):
+            state = models.weights_of(source)
+            source = _unshared(state, source) if overriding(source) else state
     if isinstance(source, Mapping):
         source = arrays.as_tensors(source) if isinstance(model, arrays.Holder) else source
         source = _unshared(source, model)
@@ -113,10 +117,14 @@ def _steps_of(source: Series, first: int, last: int) -> tuple[int, int]:
 
 def _unshared(state: Mapping[str, Any], model: nn.Module) -> Any:
     """Copy what shares memory with the model, since other weights will be written into that."""
-    own = {t.untyped_storage().data_ptr() for t in (*model.parameters(), *model.buffers())}
+
+    def memory(tensor: Tensor) -> int | None:  # a sparse tensor does not show it
+        return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else None
+
+    own = set(map(memory, (*model.parameters(), *model.buffers())))
 
     def copied(leaf: Any) -> Any:
-        shared = isinstance(leaf, Tensor) and leaf.untyped_storage().data_ptr() in own
+        shared = isinstance(leaf, Tensor) and memory(leaf) in own
         return leaf.detach().clone() if shared else leaf
 
     return map_leaves(copied, state)
