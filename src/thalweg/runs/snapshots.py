@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
 from thalweg.core import files, models, tensor_files
@@ -154,8 +153,7 @@ class SnapshotFiles:
 def snapshot_of(model: nn.Module) -> Mapping[str, Tensor]:
     """Return the live tensors that a snapshot holds."""
     stored = models.weights_of(model)
-    dense = {n: b for n, b in models.buffers_of(model).items() if b.layout is torch.strided}
-    buffers = {name: buffer for name, buffer in dense.items() if name in stored}
+    buffers = {name: b for name, b in models.buffers_of(model).items() if name in stored}
     return models.parameters_of(model) | buffers
 
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from thalweg.core import models
 from thalweg.core.checks import check_int
@@ -61,7 +62,7 @@ class Observers:
         self._moments = Spacing(int(histograms), 1, last)
         self._plan = SnapshotPlan(
             snapshots if isinstance(snapshots, Snapshots) else Snapshots(count=snapshots),
-            sum(tensor.nbytes for tensor in snapshot_of(job.model).values()),
+            sum(map(_bytes_in, snapshot_of(job.model).values())),
             last,
             None if length is None else math.ceil(length / recipe.accumulate),
         )
@@ -178,3 +179,10 @@ class Observers:
 
 def _is_due(probe: Probe, step: int) -> bool:
     return step == 1 or step % probe.every == 0
+
+
+def _bytes_in(tensor: Tensor) -> int:
+    if tensor.layout is torch.strided:
+        return tensor.nbytes
+    entries = tensor.to_sparse_coo().coalesce()
+    return entries.indices().nbytes + entries.values().nbytes

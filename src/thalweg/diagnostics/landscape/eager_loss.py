@@ -53,8 +53,6 @@ class EagerLoss:
             torch.autocast(self.device.type, enabled=False),  # `precision` alone decides
             self._exits,
         ):
-            for sparse in (t for t in self.own.values() if t.layout is not torch.strided):
-                self._exits.callback(sparse.copy_, sparse.clone())
             yield
 
     def enter_eval_mode(self, moving: Collection[str]) -> None:
@@ -90,8 +88,7 @@ class EagerLoss:
     def load(self, weights: Mapping[str, Tensor]) -> None:
         """Write parameters and buffers into the model."""
         for name in self.own.keys() & weights.keys():
-            own = self.own[name]  # a sparse tensor shares nothing with its `.data`
-            (own.data if own.layout is torch.strided else own).copy_(weights[name].detach())
+            models.overwrite(self.own[name], weights[name].detach())
 
     def autocast(self, precision: str) -> AbstractContextManager[Any]:
         """Compute in this precision for the length of a block."""

@@ -153,7 +153,7 @@ class LandscapeSession:
                 eager.load(weights.parameters | weights.buffers)
                 before = eager.means(eager.scalars())
                 for name, error in weights.unchecked.items():
-                    eager.load({name: torch.tensor(torch.nan)})
+                    eager.load({name: torch.full_like(eager.own[name], torch.nan)})
                     # As text, so that a metric which was NaN before equals itself.
                     if repr(eager.means(eager.scalars())) != repr(before):
                         raise ValueError(error)

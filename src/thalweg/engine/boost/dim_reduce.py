@@ -105,6 +105,8 @@ class DimReduceOptimizer(Optimizer):
 
     def __init__(self, model: nn.Module, settings: DimReduce) -> None:
         trainable = {n: p for n, p in models.parameters_of(model).items() if p.requires_grad}
+        if any(parameter.is_complex() for parameter in trainable.values()):
+            raise ValueError("DimReduce is for real parameters, and the model has complex ones.")
         super().__init__(trainable.values(), {"lr": settings.alpha})
         self._settings = settings
         self._parameters = list(trainable.values())
