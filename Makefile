@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEVICE := cuda
 
-.PHONY: install demo test lint package reference compatibility gpu-test gpu-bench
+.PHONY: install demo test lint package reference compatibility architectures gpu-test gpu-bench
 
 install: .venv/.installed
 
@@ -33,6 +33,15 @@ reference: install
 
 compatibility: install
 	$(BIN)/python benchmarks/compatibility.py $(ARGS)
+
+# An environment of its own, since transformers imports torchvision and peft wherever it finds them.
+.venv/architectures/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable ".[architectures]"
+	touch $@
+
+architectures: .venv/architectures/.installed
+	HF_HUB_OFFLINE=1 $(<D)/bin/pytest tests/architectures -m "" --numprocesses 2 $(ARGS)
 
 # Most of the time goes to compiling, so several processes share the card. Passed tests leave no checkpoints.
 gpu-test: install
