@@ -100,6 +100,15 @@ def detection_loss(model, batch):
     return {"loss": sum(losses.values()), **losses}
 
 
+def box_count(batch):
+    return sum(len(target["boxes"]) for target in batch[1])
+
+
+def loss_weighted_by_boxes(model, batch):
+    """FCOS divides by a number of matches that it does not return, so no weight is exact."""
+    return detection_loss(model, batch) | {"weight": box_count(batch)}
+
+
 detector = partial(
     Architecture,
     sample=annotated_image,
@@ -120,5 +129,5 @@ ARCHITECTURES = {
     ),
     "lraspp": Architecture(segmenter, segmented_image, segmentation_loss),
     "retinanet": detector(retinanet),
-    "fcos": detector(fcos),
+    "fcos": detector(fcos, loss=loss_weighted_by_boxes, items=box_count),
 }
