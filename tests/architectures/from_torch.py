@@ -213,7 +213,7 @@ ARCHITECTURES = {
     ),
     "stateful_gru": Architecture(StatefulGRU, next_words),
     "transformer": Architecture(
-        Translator, sentence_pair, translation_loss, items=words_to_predict, quick=True
+        Translator, sentence_pair, translation_loss, items=words_to_predict
     ),
     "bag_of_words": Architecture(BagOfWords, context_and_word, own_loss),
     "vae": Architecture(VariationalAutoencoder, lambda index: [torch.randn(3, 8, 8)], own_loss),

@@ -192,6 +192,12 @@ def whole_output(model, batch):
     return model(**batch)
 
 
+def loss_on_every_layer(model, batch):
+    """The model collects its hidden states with hooks, which its first call installs."""
+    output = model(**batch, output_hidden_states=True)
+    return output.loss + sum(state.square().mean() for state in output.hidden_states)
+
+
 def contrastive_loss(model, batch):
     return model(**batch, return_loss=True).loss
 
@@ -217,10 +223,11 @@ ARCHITECTURES = {
         items=labels,
     ),
     "bert": hugging_face(bert, labelled_text),
+    "bert_hidden_states": hugging_face(bert, labelled_text, loss=loss_on_every_layer, quick=True),
     "bert_masked": hugging_face(
         partial(pretrained, "BertForMaskedLM", **TOKENS, **ENCODER), masked_text, items=labels
     ),
-    "t5": hugging_face(t5, text_pair, items=labels, quick=True),
+    "t5": hugging_face(t5, text_pair, items=labels),
     "marian": hugging_face(
         partial(pretrained, "MarianMTModel", **TRANSLATOR), text_pair, items=labels
     ),
