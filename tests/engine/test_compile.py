@@ -148,6 +148,32 @@ def test_a_hugging_face_model_is_compiled_whole(runs):
     assert (results[0], runs.call_count) == (results[1], 1)
 
 
+def scaled_cross_entropy(model, batch):
+    total = F.cross_entropy(model(batch[0]), batch[2], None, None, 1)
+    total *= 3
+    return (1 - total + 2 * model(batch[0]).mean()) / 2
+
+
+@pytest.mark.parametrize(
+    "objective",
+    [
+        scaled_cross_entropy,
+        lambda m, b: nn.CrossEntropyLoss(ignore_index=1)(m(b[0]), b[2]),
+        lambda m, b: {"loss": -(m(b[0])[:, 0] * b[2]).sum().float() / b[2].sum()},
+        lambda m, b: torch.mean(m(b[0]) ** 2) + sum(p.square().sum() for p in m.parameters()),
+    ],
+)
+def test_a_weight_is_observed_within_the_compiled_loss(runs, objective):
+    edges = torch.zeros(2, 5, dtype=torch.int64)
+    graphs = [(x, edges, y) for x, y in (samples(8, seed) for seed in range(3))]
+    recipes = [
+        dataclasses.replace(r, accumulate=3, epochs=None, steps=2) for r in (COMPILED, EAGER)
+    ]
+    compiled, eager = (tw.Engine(mlp, objective, recipe) for recipe in recipes)
+    assert [compiled.step(*graphs) for _ in range(2)] == [eager.step(*graphs) for _ in range(2)]
+    assert runs.call_count == 6
+
+
 @pytest.mark.parametrize(
     ("stances", "exact"),
     [

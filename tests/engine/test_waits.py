@@ -107,6 +107,18 @@ def test_accumulation_does_not_wait_for_weights_that_are_tensors():
     assert waits_of_a_step(loss=weighted_by_a_tensor, accumulate=3) == 1
 
 
+def test_accumulation_does_not_wait_for_weights_that_it_observes():
+    def tagging(model, batch):
+        logits, labels = model(batch[0].data), batch[1].data
+        penalty = (logits[:, 0] * labels).sum() / labels.sum()
+        return torch.nn.functional.cross_entropy(logits, labels, torch.ones(3)) + penalty
+
+    engine = tw.Engine(mlp, tagging, tw.Recipe(steps=2, accumulate=2))
+    batch = [torch.nn.utils.rnn.pack_sequence(part.split(5)) for part in samples(8)]
+    engine.step(batch, batch)
+    assert waits_in(lambda: engine.step(batch, batch)) == 1
+
+
 @pytest.mark.parametrize("settings", [{"optimizer": "lamb"}, DPSGD], ids=["lamb", "dpsgd"])
 def test_without_fused_kernels_accumulation_waits_for_each_such_weight(settings):
     assert waits_of_a_step(loss=weighted_by_a_tensor, accumulate=3, **settings) == 1 + 3

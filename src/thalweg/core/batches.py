@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -25,10 +26,24 @@ class PaddingBatch:
     batch: Any
 
 
+class Layout(NamedTuple):
+    """How a batch holds its samples.
+
+    Attributes:
+        samples: Their number, or None if the batch does not say.
+        kind: "rows" if each tensor has a row for each, and "uneven" if the tensors disagree.
+            "lists" if they may be listed one by one, as images of unequal sizes are. "ragged" if
+            they are joined end to end, as packed sequences and graphs are.
+    """
+
+    samples: int | None
+    kind: Literal["rows", "uneven", "lists", "ragged"]
+
+
 def register_batch_type(kind: type, flatten: Flatten, rebuild: Rebuild) -> None:
     """Let Thalweg move, count, copy and check the tensors in a container of your own.
 
-    Lists, tuples, mappings and dataclasses need no registering.
+    Lists, tuples, mappings, dataclasses and PyTorch Geometric's graphs need no registering.
 
     Args:
         flatten: Returns the things in a container, which may be containers themselves.
@@ -43,17 +58,11 @@ def register_batch_type(kind: type, flatten: Flatten, rebuild: Rebuild) -> None:
 
 def leaves(batch: Any) -> Iterator[Any]:
     """Yield everything in `batch` that is not itself a container, in order."""
-    if registered := _registered(batch):
-        batch = list(registered[0](batch))
-    elif isinstance(batch, Mapping):
-        batch = list(batch.values())
-    elif _is_record(batch):
-        batch = [getattr(batch, field.name) for field in dataclasses.fields(batch)]
-    if isinstance(batch, list | tuple):
-        for item in batch:
-            yield from leaves(item)
-    else:
+    if (parts := _parts(batch)) is None:
         yield batch
+    else:
+        for part in parts:
+            yield from leaves(part)
 
 
 def tensors(batch: Any) -> Iterator[Tensor]:
@@ -88,6 +97,12 @@ def map_leaves(
             value = map_leaves(function, getattr(batch, field.name), is_leaf)
             object.__setattr__(record, field.name, value)  # it may be frozen
         return record
+    if _is_graph(batch):
+        graph = copy.copy(batch)  # which has stores of its own
+        for store in graph.stores:
+            for key, value in list(store.items()):
+                store[key] = map_leaves(function, value, is_leaf)
+        return graph
     return function(batch)
 
 
@@ -119,10 +134,90 @@ def cpu_copy(state: Any) -> Any:
 
 
 def sample_count(batch: Any) -> int | None:
-    """Return the first dimension of the first tensor, or None if the batch does not say.
+    """Return how many rows, listed samples, sequences or graphs a batch holds, if it says."""
+    return layout_of(batch).samples
 
-    Without tensors, an array's first dimension or the length of a list of texts will do.
-    """
+
+def layout_of(batch: Any) -> Layout:
+    """Find how a batch holds its samples, from its containers and shapes alone."""
+    if type(batch) in (list, tuple, dict):  # most batches, and at every step
+        parts = batch.values() if type(batch) is dict else batch
+        sizes = {part.shape[0] if type(part) is Tensor and part.ndim else None for part in parts}
+        if len(sizes) == 1 and None not in sizes:
+            return Layout(sizes.pop(), "rows")
+    columns = _columns(batch)
+    for column in columns:
+        if (joined := _joined_in(column)) is not None:
+            return Layout(joined, "ragged")
+    if any(map(_is_graph, columns)):
+        return Layout(_first_rows([c for c in columns if not _is_graph(c)]) or 1, "ragged")
+    if listed := _listed(columns):
+        return listed
+    found = [tensor for tensor in tensors(batch) if tensor.ndim]
+    if len({tensor.size(0) for tensor in found}) <= 1:
+        return Layout(_first_rows(batch), "rows")
+    return Layout(_first_rows(batch), "ragged" if any(map(_is_edges, found)) else "uneven")
+
+
+def rows_of(batch: Any, rows: slice) -> Any | None:
+    """Return some of a batch's samples, or None unless each part has a row for every sample."""
+    (size, kind), misfits = layout_of(batch), []
+    columns = _columns(batch) if kind == "lists" else []
+    lists = {id(column) for column in columns if _is_list(column) and len(column) == size}
+
+    def is_column(value: Any) -> bool:
+        return is_texts(value) or id(value) in lists
+
+    def cut(leaf: Any) -> Any:
+        is_array = isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0
+        if (is_array or is_column(leaf)) and len(leaf) == size:
+            return leaf[rows]
+        misfits.append(leaf)
+        return leaf
+
+    if size is None or kind == "ragged":
+        return None
+    part = map_leaves(cut, batch, is_column)
+    return part if all(leaf is None for leaf in misfits) else None
+
+
+def is_texts(value: Any) -> bool:
+    """Tell a list of texts, which is what collating makes of a text in each sample."""
+    return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+
+
+def _columns(batch: Any) -> list[Any]:
+    """Take a batch apart, down to its tensors, its graphs and its lists of like things."""
+
+    def within(value: Any) -> list[Any]:
+        is_whole = _joined_in(value) is not None or _is_graph(value) or _is_uniform(value)
+        parts = None if is_whole else _parts(value)
+        return [value] if parts is None else [column for part in parts for column in within(part)]
+
+    # At the top, like tensors are inputs and targets, and like lists are a column each.
+    if _is_uniform(batch) and (_parts(batch[0]) is None or _is_uniform(batch[0])):
+        return [column for part in batch for column in within(part)]
+    return within(batch)
+
+
+def _listed(columns: list[Any]) -> Layout | None:
+    """Return the layout of a batch whose lists may have an entry for each sample."""
+    lists = [c for c in columns if _is_list(c) and _arrays(c)]
+    others = [c for c in columns if (len(c) and not _arrays(c) if _is_list(c) else _has_rows(c))]
+    if not lists or len({len(column) for column in (*lists, *others)}) > 1:
+        return None
+    length, arrays = len(lists[0]), _arrays(lists)
+    shapes = {array.shape[:1] for array in arrays}
+    are_images = all(array.ndim == 3 and len(array) in (1, 3) for array in arrays)
+    if others:  # if all sizes agree, the lists are several views of each sample, or it is all one
+        return None if shapes == {(length,)} and not are_images else Layout(length, "lists")
+    are_pairs = type(lists[0]) is list and type(lists[0][0]) is tuple  # collating makes lists
+    are_samples = len(shapes) > 1 or shapes == {()} or are_images or are_pairs
+    return Layout(length if are_samples else len(arrays[0]), "lists")
+
+
+def _first_rows(batch: Any) -> int | None:
+    """Return the first dimension of the first tensor, or else of an array or a list of texts."""
     for kind in (Tensor, np.ndarray):
         for leaf in leaves(batch):
             if isinstance(leaf, kind):
@@ -130,24 +225,68 @@ def sample_count(batch: Any) -> int | None:
     return len(batch) if is_texts(batch) else None
 
 
-def rows_of(batch: Any, rows: slice) -> Any | None:
-    """Return some of a batch's samples, or None unless each part has a row for every sample."""
-    size, misfits = sample_count(batch), []
-
-    def cut(leaf: Any) -> Any:
-        is_array = isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0
-        if (is_array or is_texts(leaf)) and len(leaf) == size:
-            return leaf[rows]
-        misfits.append(leaf)
-        return leaf
-
-    part = map_leaves(cut, batch, is_texts)
-    return part if size is not None and all(leaf is None for leaf in misfits) else None
+def _joined_in(value: Any) -> int | None:
+    """Count the sequences in a packed batch, or the graphs in a batch of graphs."""
+    if isinstance(value, PackedSequence):
+        return int(value.batch_sizes.numpy()[0])  # always in the CPU's memory
+    count = (
+        value.get("num_graphs") if isinstance(value, dict) else getattr(value, "num_graphs", None)
+    )
+    return count if isinstance(count, int) else None
 
 
-def is_texts(value: Any) -> bool:
-    """Tell a list of texts, which is what collating makes of a text in each sample."""
-    return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+def _is_edges(tensor: Tensor) -> bool:
+    is_index = tensor.dtype is torch.int64 and tensor.ndim == 2 and len(tensor) == 2
+    return is_index or tensor.layout is not torch.strided
+
+
+def _is_uniform(value: Any) -> bool:
+    """Tell a list whose entries differ only in their sizes and values."""
+    if not _is_list(value) or not value or _joined_in(value[0]) is not None:
+        return False
+    return len({_outline(item) for item in value}) == 1
+
+
+def _outline(value: Any) -> object:
+    if isinstance(value, Tensor | np.ndarray):
+        return value.ndim, value.dtype
+    is_open = not isinstance(value, Mapping) and not _is_graph(value)
+    parts = _parts(value) if is_open else None
+    return type(value), frozenset(map(_outline, parts or ()))
+
+
+def _arrays(value: Any) -> list[Any]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor | np.ndarray)]
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray) and value.ndim > 0
+
+
+def _is_list(value: Any) -> bool:
+    return type(value) in (list, tuple)
+
+
+def _parts(value: Any) -> Iterable[Any] | None:
+    """Return the things in a container, or None for anything else."""
+    if type(value) is Tensor:
+        return None
+    if registered := _registered(value):
+        return registered[0](value)
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, Mapping):
+        return list(value.values())
+    if _is_record(value):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if _is_graph(value):
+        return [part for store in value.stores for part in store.values()]
+    return None
+
+
+def _is_graph(value: Any) -> bool:
+    module = sys.modules.get("torch_geometric.data.data")
+    return isinstance(value, getattr(module, "BaseData", ()))
 
 
 def _registered(value: Any) -> tuple[Flatten, Rebuild] | None:

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from thalweg.core.models import is_data_parallel, unwrap
 from thalweg.core.notices import warn
@@ -17,7 +17,6 @@ STEP_METHODS = {
     "test": ("test_step", "validate_step"),
     "predict": ("predict_step",),
 }
-IGNORED_LABEL = -100
 
 _WARNED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -79,19 +78,6 @@ def auto_param_call(
         if not isinstance(given, Mapping):
             raise TypeError(f"The inputs and mapping must be dicts, got {type(given).__name__}.")
     return fn(**_arguments(fn if signature_fn is None else signature_fn, dicts, mapping or {}))
-
-
-def labels_scored(model: nn.Module, batch: Any) -> Tensor | None:
-    """Count what a Hugging Face model's loss is a mean over. None for any other model."""
-    model = unwrap(model)
-    config = getattr(model, "config", None)
-    labels = batch.get("labels") if isinstance(batch, Mapping) else None
-    if not hasattr(config, "model_type") or not isinstance(labels, Tensor):
-        return None
-    generates = getattr(model, "can_generate", lambda: False)()
-    if generates and not getattr(config, "is_encoder_decoder", False):
-        labels = labels[..., 1:]  # a causal model has nothing to predict its first token from
-    return (labels != IGNORED_LABEL).sum()
 
 
 def _arguments(

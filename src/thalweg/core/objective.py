@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from thalweg.core import dispatch, metrics
-from thalweg.core.batches import PaddingBatch, sample_count
+from thalweg.core.batches import Layout, PaddingBatch, layout_of
 from thalweg.core.fingerprint import found_in, generators_in
 from thalweg.core.losses import LOSSES
 from thalweg.core.models import device_of
+from thalweg.core.reductions import IGNORED_LABEL, Term
 from thalweg.core.scores import Score
 from thalweg.core.seeding import RNGState
+from thalweg.core.weighing import Invoke, Weigher
 
 Loss = Callable[[Any, Any], Any] | str | None
 
@@ -33,26 +35,29 @@ class Objective:
         invoke: Calls the user's code, as `invoke(function, *arguments)`. A compiler replaces it.
         returned_metrics: While this is a dict, it receives the torchmetrics objects that the loss
             returns. Otherwise they are reset after each call, or they would grow without end.
+        weigher: Finds the weight of a batch whose loss gives none.
     """
 
     def __init__(self, loss: Loss, mode: str) -> None:
         self.loss = _checked(loss)
-        self.invoke: Callable[..., Any] = operator.call
+        self.invoke: Invoke = operator.call
         self.returned_metrics: dict[str, Any] | None = None
+        self.weigher = Weigher()
         self._mode = mode
 
     def __call__(self, model: nn.Module, batch: Any) -> Score:
         if isinstance(batch, PaddingBatch):
             return Score(self(model, batch.batch).values, 0.0)
-        values, weight = self._evaluate(model, batch)
+        layout = layout_of(batch)
+        values, weight = self._evaluate(model, batch, layout)
         if weight is None:
-            return Score(values, _samples_in(batch))
+            return Score(values, _samples_in(batch, layout))
         is_number = isinstance(weight, int | float)
         return Score(values, weight if is_number else _scalar("weight", weight).detach())
 
     def unweighted(self, model: nn.Module, batch: Any) -> tuple[dict[str, Tensor], Tensor | None]:
-        """Return the loss with its metrics, and the weight if one is given, all as tensors."""
-        values, weight = self._evaluate(model, batch)
+        """Return the loss with its metrics, and the weight unless it is the number of samples."""
+        values, weight = self._evaluate(model, batch, layout_of(batch))
         return values, None if weight is None else _scalar("weight", weight)
 
     def rng(self, model: nn.Module) -> RNGState:
@@ -68,15 +73,29 @@ class Objective:
                 outermost.append(module)
         return nn.ModuleList(outermost)
 
-    def _evaluate(self, model: nn.Module, batch: Any) -> tuple[dict[str, Tensor], Any]:
-        weight = None
+    def _evaluate(
+        self, model: nn.Module, batch: Any, layout: Layout
+    ) -> tuple[dict[str, Tensor], Any]:
+        weigher = self.weigher
+        if not weigher.observes(model, layout):
+            values, weight = self._call(model, batch, self.invoke)
+            if weight is None:
+                weigher.check_rows(batch, layout)
+            return values, weight
+        terms: list[Term] = []
+        with weigher.observing(self.invoke, layout, terms) as invoke:
+            values, weight = self._call(model, batch, invoke)
+        if weight is None:
+            weight = weigher.weight(terms, layout, batch if self.loss is None else None)
+        return values, weight
+
+    def _call(self, model: nn.Module, batch: Any, invoke: Invoke) -> tuple[dict[str, Tensor], Any]:
         if self.loss is None:
-            weight = dispatch.labels_scored(model, batch)
-            result = _scalars_of(dispatch.call_model(model, batch, self._mode, self.invoke))
+            result = _scalars_of(dispatch.call_model(model, batch, self._mode, invoke))
         elif isinstance(self.loss, str):
-            result, weight = self.invoke(_named_loss, self.loss, LOSSES[self.loss], model, batch)
+            result = invoke(_named_loss, self.loss, LOSSES[self.loss], model, batch)
         else:
-            result = self.invoke(self.loss, model, batch)
+            result = invoke(self.loss, model, batch)
             if dataclasses.is_dataclass(result):
                 result = _scalars_of(result)  # a Hugging Face output, passed on as it is
 
@@ -85,7 +104,7 @@ class Objective:
             raise ValueError(
                 f"The loss returned the keys {list(values)}, but one of them must be 'loss'."
             )
-        weight = values.pop("weight", weight)
+        weight = values.pop("weight", None)
         for name in [name for name, value in values.items() if metrics.is_metric(value)]:
             if self.returned_metrics is None:
                 values.pop(name).reset()
@@ -116,7 +135,7 @@ def _checked(loss: Loss) -> Loss:
 
 def _named_loss(
     name: str, criterion: Callable[..., Tensor], model: nn.Module, batch: Any
-) -> tuple[Tensor, Tensor | None]:
+) -> Tensor | dict[str, Tensor]:
     if not isinstance(batch, list | tuple) or len(batch) != 2:
         raise TypeError(
             f"The loss {name!r} needs batches of the form (input, target), got a "
@@ -128,9 +147,9 @@ def _named_loss(
         prediction = prediction.float()  # its squares and its sum would overflow or lose digits
     losses = criterion(prediction, target)
     if name == "softmax_cross_entropy" and losses.shape == target.shape:
-        scored = (target != dispatch.IGNORED_LABEL).sum()
-        return losses.sum() / scored, scored
-    return losses.mean(), None
+        scored = (target != IGNORED_LABEL).sum()
+        return {"loss": losses.sum() / scored, "weight": scored}
+    return losses.mean()
 
 
 def _scalars_of(output: Any) -> Any:
@@ -164,10 +183,10 @@ def _scalar(name: object, value: Any) -> Tensor:
     return value.reshape(()) if value.ndim else value
 
 
-def _samples_in(batch: Any) -> int:
-    if (count := sample_count(batch)) is None:
+def _samples_in(batch: Any, layout: Layout) -> int:
+    if layout.samples is None:
         raise ValueError(
             f"Cannot tell how many samples a batch of type {type(batch).__name__} holds. "
             'Have the loss return {"loss": loss, "weight": number_of_samples}.'
         )
-    return count
+    return layout.samples

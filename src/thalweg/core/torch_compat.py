@@ -209,6 +209,38 @@ def eagerly() -> AbstractContextManager[object]:
     return torch.compiler.set_stance("force_eager") if is_loaded else nullcontext()
 
 
+def outside_mode(kind: type) -> AbstractContextManager[object]:
+    """Leave the innermost torch function mode, if it is of this kind. The fallback stays in it."""
+    innermost = getattr(torch.overrides, "_get_current_function_mode", lambda: None)
+    leave = getattr(torch.overrides, "_pop_mode_temporarily", nullcontext)
+    is_inside = not torch.compiler.is_compiling() and isinstance(innermost(), kind)
+    return leave() if is_inside else nullcontext()
+
+
+@contextmanager
+def criteria_seen_by_modes() -> Iterator[None]:
+    """Have `torch.compile` show a `CrossEntropyLoss` that is made in compiled code to modes.
+
+    Most Hugging Face models make theirs there. In the fallback, no torch function mode sees it.
+    """
+    variables, name = sys.modules.get("torch._dynamo.variables"), "_call_cross_entropy_loss"
+    owner = getattr(variables, "UserDefinedClassVariable", None)
+    function: Any = getattr(variables, "UserFunctionVariable", None)
+    if function is None or (own := getattr(owner, name, None)) is None:
+        yield
+        return
+    setattr(owner, name, lambda _, *call: function(_cross_entropy_loss).call_function(*call))
+    try:
+        yield
+    finally:
+        setattr(owner, name, own)
+
+
+def _cross_entropy_loss(*args: Any, **kwargs: Any) -> Callable[[Tensor, Tensor], Tensor]:
+    # The class and the function take their options in the same order.
+    return lambda input, target: nn.functional.cross_entropy(input, target, *args, **kwargs)
+
+
 def is_compiler_code(filename: str) -> bool:
     """Tell whether a file belongs to the wrappers of `torch.compile`."""
     return "_dynamo" in filename

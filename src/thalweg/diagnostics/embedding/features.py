@@ -79,6 +79,7 @@ def features(
         raise TypeError(f"pool must be a function, such as `lambda x: x.mean(1)`, got {pool!r}.")
     hook = ActivationHook(model, layer)
     objective = Objective(_first_entry if loss is ... else loss, "validate")
+    objective.weigher.is_pooled = False  # only the forward pass is of use
 
     rows, found = [], []
     with moved_to(model, devices) as device:
