@@ -210,6 +210,30 @@ class Momentum(Layer):
         return x + self.key.sum(0)
 
 
+class SettingUp(Layer):
+    """Notes in a flag that it has made what no checkpoint can hold."""
+
+    is_ready = False
+
+    def before(self, x):
+        if not self.is_ready:
+            self.is_ready, self.normal = True, torch.distributions.Normal(0.0, 1.0)
+        return self.normal.cdf(x)
+
+
+class Hooking(Layer):
+    is_ready = False
+
+    def prepare(self):
+        self.inner = nn.Identity()
+
+    def before(self, x):
+        if not self.is_ready:
+            self.is_ready = True
+            self.inner.register_forward_hook(lambda layer, inputs, output: output / 2)
+        return self.inner(x)
+
+
 def quantized():
     model = nn.Sequential(torch.ao.quantization.QuantStub(), nn.Linear(8, 4))
     model.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
@@ -219,6 +243,7 @@ def quantized():
 MODELS = [
     *(Standardising, Recurrent, InPlace, Growing, GrowingCache, Registering, RegisteringCache),
     *(Sparse, Compressed, Expanded, Aliasing, Sliced, Unfreezing, Momentum, quantized),
+    *(SettingUp, Hooking),
 ]
 
 
@@ -243,7 +268,7 @@ def test_adamw_too(make):
 
 @pytest.mark.parametrize("lookahead", [0, 2])
 @pytest.mark.parametrize("bad", [0, 2])
-@pytest.mark.parametrize("make", [Recurrent, GrowingCache, Registering, Unfreezing])
+@pytest.mark.parametrize("make", [Recurrent, GrowingCache, Registering, Unfreezing, Hooking])
 def test_a_bad_step_leaves_no_trace_in_attributes_or_new_buffers(make, bad, lookahead, monkeypatch):
     monkeypatch.setitem(queued.LOOKAHEAD, "cpu", lookahead)
     good = [batch for index, batch in enumerate(sequences()) if index != bad]
@@ -254,6 +279,14 @@ def test_a_bad_step_leaves_no_trace_in_attributes_or_new_buffers(make, bad, look
 @pytest.mark.parametrize("make", [Recurrent, Momentum])
 def test_validation_does_not_reach_the_weights(make):
     assert_close(fit(make, val=sequences((9, 2))).model, by_hand(make))
+
+
+def test_a_path_has_each_snapshots_own_table():
+    run = fit(Growing)
+    found = tw.landscape(run.model, mse, sequences((2,)), along=run, size=3, progress=False)
+    torch.manual_seed(0)
+    ends = [mse(model, sequences((2,))[0]).item() for model in (Growing(), run.model)]
+    assert found.path_loss[[0, -1]] == pytest.approx(ends)
 
 
 def test_validation_keeps_a_cache_in_step_with_its_length():

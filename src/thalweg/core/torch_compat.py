@@ -117,6 +117,12 @@ def module_hooks(module: nn.Module) -> list[tuple[str, Any]]:
     return [(kind, hook) for kind in _MODULE_HOOKS for hook in getattr(module, kind, {}).values()]
 
 
+def structure(module: nn.Module) -> list[Mapping[Any, Any]]:
+    """Return the live tables of its hooks, children and parameters. The fallback has none."""
+    tables = (vars(module).get(name) for name in (*_MODULE_HOOKS, "_modules", "_parameters"))
+    return [table for table in tables if isinstance(table, dict)]
+
+
 def global_forward_hooks() -> list[Any]:
     """Return the hooks that run around every module's forward pass."""
     kinds = ("_global_forward_pre_hooks", "_global_forward_hooks")

@@ -22,6 +22,7 @@ from thalweg.engine.state import Restore
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _STORABLE = {type(None), bool, int, float, complex, str, bytes, Tensor, torch.Size}
 _STORABLE |= {list, tuple, dict, set}
+_TENSOR_TRAITS = (torch.device, torch.dtype)  # a layer may note its input's, which is no state
 _MUTABLE = (list, dict, set, deque, np.ndarray)
 
 
@@ -39,6 +40,8 @@ class Attributes:
             self._find_owners(name, value, seen)
         self._at_first = {place: Watched(value) for place, value in self._all()}
         self._named: set[str] = set()
+        layers = [owner for owner in self._owners.values() if isinstance(owner, nn.Module)]
+        self._tables = [table for layer in layers for table in torch_compat.structure(layer)]
 
     def state_dict(self) -> dict[str, Any]:
         state = {}
@@ -66,12 +69,19 @@ class Attributes:
                 vars(self._owners[owner])[key] = value
 
     def backup(self) -> Restore:
-        """Return a function that undoes assignments. It is quick enough for every step."""
+        """Return a function that undoes assignments. It is quick enough for every step.
+
+        A pass that sets something up, such as a hook or a helper object, keeps its assignments.
+        One of them says that this has been done, and a checkpoint could not do it again.
+        """
         saved = [(owner, vars(owner).copy()) for owner in self._owners.values()]
+        structure = self._structure()
 
         def restore() -> None:
-            for owner, attributes in saved:
-                models.rebind(owner, attributes)
+            if self._structure() == structure:
+                for owner, attributes in saved:
+                    if not _has_new_objects(owner, attributes):
+                        models.rebind(owner, attributes)
 
         return restore
 
@@ -81,19 +91,24 @@ class Attributes:
         saved: list[tuple[Watched, Any]]
         saved = [(Watched(p), copy.copy(p)) for p in parts if isinstance(p, _MUTABLE)]
         saved += [(Watched(p), p.detach().clone()) for p in parts if type(p) is Tensor]
-        rebind = self.backup()
+        rebind, structure = self.backup(), self._structure()
 
         def restore() -> None:
             rebind()
-            for part, content in saved:
+            for part, content in saved if self._structure() == structure else ():
                 if part.differs_from(part.value):
                     _refilled(part.value, content)
+            objects = [(place, v) for place, v in self._changed() if not _is_storable(v)]
+            self._at_first |= {place: Watched(value) for place, value in objects}
 
         return restore
 
     def have_changed_in_place(self) -> bool:
         """Tell whether anything has changed since the start that `backup` would not undo."""
         return any(first.differs_from(first.value) for first in self._at_first.values())
+
+    def _structure(self) -> int:
+        return sum(map(len, self._tables))
 
     def _find_owners(self, name: str, value: Any, seen: set[int]) -> None:
         is_users = not is_library_module(type(value).__module__)
@@ -135,8 +150,13 @@ def _attributes_of(owner: Any) -> Iterator[tuple[str, Any]]:
     internals = _MODULE_INTERNALS if isinstance(owner, nn.Module) else ()
     for key, value in vars(owner).items():
         is_machinery = key in internals or (is_library and key.startswith("_"))
-        if not is_machinery and not isinstance(value, torch.device | torch.dtype):
+        if not is_machinery and not isinstance(value, _TENSOR_TRAITS):
             yield key, value
+
+
+def _has_new_objects(owner: Any, before: Mapping[str, Any]) -> bool:
+    new = (value for key, value in vars(owner).items() if before.get(key) is None)
+    return not all(callable(v) or isinstance(v, _TENSOR_TRAITS) or _is_storable(v) for v in new)
 
 
 def _is_storable(value: Any, depth: int = 20) -> bool:

@@ -185,4 +185,4 @@ def _bytes_in(tensor: Tensor) -> int:
     if tensor.layout is torch.strided:
         return tensor.nbytes
     entries = tensor.to_sparse_coo().coalesce()
-    return entries.indices().nbytes + entries.values().nbytes
+    return int(entries.indices().nbytes + entries.values().nbytes)

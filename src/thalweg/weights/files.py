@@ -185,7 +185,8 @@ def _moved(values: Mapping[str, Any], prefixes: Prefixes) -> dict[str, Any]:
 
 def _misfits(entry: Entry, own: Tensor) -> Iterator[str]:
     theirs, ours = tuple(entry.shape), tuple(own.shape)
-    if theirs != ours:
+    # A buffer may be a table that grows, or an observer that takes its shape from the first batch.
+    if theirs != ours and (isinstance(own, nn.Parameter) or len(theirs) != len(ours)):
         yield f"with shape {theirs}, but the model's has shape {ours}. {_HINT}"
     elif own.is_floating_point() and not entry.dtype.is_floating_point:
         yield f"in {entry.dtype}. Quantized weights must be made floats first."

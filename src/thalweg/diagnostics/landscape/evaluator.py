@@ -1,6 +1,6 @@
 """Evaluating the loss at points of a plane: in one process, and shared among the ranks."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -61,6 +61,7 @@ class PointEvaluator:
         self._reach = reach
         self._recompute = plan.batch_norm == "recompute" and bool(batch_norms(eager.model))
         self._buffers = {name: b.clone() for name, b in models.buffers_of(eager.model).items()}
+        self._loaded: Mapping[str, Tensor] = self._buffers
         self._on_plane = False
         self._traced: TracedLoss | None = None
         self._trace_failure: str | None = None
@@ -161,13 +162,16 @@ class PointEvaluator:
     def _load_snapshot(self, snapshot: Snapshot | None) -> None:
         if snapshot is not None:  # which may lack buffers
             weights = snapshot.weights
-            self._eager.load(self._buffers | weights.parameters | weights.buffers)
+            self._loaded = self._buffers | weights.parameters | weights.buffers
+            self._eager.load(self._loaded)
 
     def _try_traced(self, step: Callable[[], T]) -> T | None:
         try:
             return step()
         except TraceError as error:
             self._traced, self._trace_failure = None, str(error)
+            # The trace runs on the model's own buffers, and may have failed by changing them.
+            self._eager.load({n: self._loaded[n] for n in self._buffers})
             return None
 
 
