@@ -106,6 +106,15 @@ def test_a_graph_break_is_named_and_gives_the_eager_result(runs, capsys):
     assert_same_bits(run.model, fit(noisy_net, branching, recipe=EAGER).model)
 
 
+def test_so_is_a_branch_on_a_number_that_was_read_from_a_tensor(runs, capsys):
+    def branching(model, batch):
+        return loss(model, batch)["loss"] * (2 if batch[1][0].item() % 2 else 1)
+
+    run = fit(mlp, branching, recipe=COMPILED, root="compiled")
+    assert capsys.readouterr().err.count("graph break") == 1
+    assert_same_bits(run.model, fit(mlp, branching, recipe=EAGER).model)
+
+
 @pytest.mark.parametrize("stream", [random, np.random], ids=["python", "numpy"])
 def test_a_loss_that_draws_from_another_stream_keeps_its_draws(runs, capsys, stream):
     def jittered(model, batch):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from importlib.util import find_spec
+from traceback import walk_tb
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -250,12 +251,15 @@ def is_compiler_code(filename: str) -> bool:
 
 def is_compiler_error(error: Exception) -> bool:
     """Tell whether `torch.compile` has failed, and not the code that it was running."""
-    return type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
+    places = [frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__)]
+    is_its_own = type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
+    return is_its_own or "torch._dynamo.convert_frame" in places  # whatever tracing has raised
 
 
 def is_graph_break(error: Exception) -> bool:
     """Tell whether `torch.compile` has failed at Python code that it cannot put into a graph."""
-    return any(kind.__name__ in ("Unsupported", "UserError") for kind in type(error).__mro__)
+    names = ("Unsupported", "UserError", "GuardOnDataDependentSymNode")
+    return any(kind.__name__ in names for kind in type(error).__mro__)
 
 
 def draws_from_python(graph: torch.fx.GraphModule) -> bool:
