@@ -242,7 +242,7 @@ def rebind(owner: object, before: Mapping[str, Any]) -> None:
     now = vars(owner)
     members: Collection[str] = ()
     if isinstance(owner, nn.Module):
-        members = {*children(owner), *torch_compat.own_parameters(owner), "training"}
+        members = {*children(owner).keys(), *torch_compat.own_parameters(owner), "training"}
     for key in {*now, *before}.difference(members):
         if callable(now.get(key)) or callable(before.get(key)):
             continue

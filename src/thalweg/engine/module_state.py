@@ -69,7 +69,7 @@ class ParameterBackup:
         self._writes = self._count_writes()
 
     def were_written(self) -> bool:
-        changed = (not torch.equal(parameter, value) for parameter, value in self._saved)
+        changed = (not torch.equal(_bytes(p), _bytes(value)) for p, value in self._saved)
         return self._count_writes() != self._writes or any(changed)
 
     def restore(self) -> None:
@@ -78,3 +78,8 @@ class ParameterBackup:
 
     def _count_writes(self) -> list[tuple[int, int]]:
         return [(torch_compat.write_count(p), p.data_ptr()) for p in self._parameters]
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """Return what can be compared in any dtype, and in which NaN equals itself."""
+    return tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8)
