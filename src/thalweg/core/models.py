@@ -110,6 +110,11 @@ def autograd_nodes(tensors: Iterable[Tensor]) -> set[Any]:
     return seen
 
 
+def is_continuous(tensor: Tensor) -> bool:
+    """Tell a tensor of real or complex numbers from one of integers, which cannot move."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def is_bias(name: str) -> bool:
     """Tell a bias by its own name, such as `bias_ih_l0`, whatever its layer is called."""
     return "bias" in name.rpartition(".")[2]
@@ -171,6 +176,17 @@ def overwrite(tensor: Tensor, value: Tensor) -> None:
         tensor.data[once].copy_(value[once])
     else:
         tensor.data.copy_(value)
+
+
+def refill(container: Any, content: Any) -> None:
+    """Give a list, a deque, a dict or a set this content in place."""
+    # Emptied only if need be, since Ctrl-C at that moment would leave a module without attributes.
+    if list(map(id, container)) != list(map(id, content)):
+        container.clear()
+    if isinstance(container, dict | set):
+        container.update(content)
+    elif not container:
+        container.extend(content)
 
 
 def _places(

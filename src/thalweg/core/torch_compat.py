@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 COMPILED_CHILD = "_orig_mod"  # the name under which `torch.compile` holds the module that it wraps
 WRAPPED_CHILDREN = (COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets
+MODULE_INTERNALS = frozenset(vars(nn.Module())) | {COMPILED_CALL}  # torch's own attributes
 EXTRA_STATE = "_extra_state"  # ends the key of a module's extra state in its `state_dict`
 STATE_METADATA = "_metadata"  # the attribute of a `state_dict` that holds its modules' versions
 LOADER_ITERATION = ("__iter__", "_get_iterator")  # what a DataLoader with its own order overrides

@@ -39,7 +39,7 @@ class ModelBackup:
                     _switch(module, mode)
         finally:
             for container, content in self._containers:
-                _refill(container, content)
+                models.refill(container, content)
             for parameter, memory, value in self._parameters:
                 parameter.data = memory.copy_(value)
             self._buffers.restore()
@@ -76,16 +76,6 @@ def unmerged(model: nn.Module) -> Iterator[None]:
         if overriding(model):
             _switch(model, True)
         yield
-
-
-def _refill(container: Any, content: Any) -> None:
-    # Emptied only if need be, since Ctrl-C at that moment would leave a module without attributes.
-    if list(map(id, container)) != list(map(id, content)):
-        container.clear()
-    if isinstance(container, dict | set):
-        container.update(content)
-    elif not container:
-        container.extend(content)
 
 
 def _switch(module: nn.Module, mode: bool) -> None:

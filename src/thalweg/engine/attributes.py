@@ -19,7 +19,6 @@ from thalweg.core.notices import logger
 from thalweg.engine.change_detection import Watched, items_of, parts_of
 from thalweg.engine.state import Restore
 
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _STORABLE = {type(None), bool, int, float, complex, str, bytes, Tensor, torch.Size}
 _STORABLE |= {list, tuple, dict, set}
 _TENSOR_TRAITS = (torch.device, torch.dtype)  # a layer may note its input's, which is no state
@@ -147,7 +146,7 @@ def mention_unstored(what: str) -> None:
 def _attributes_of(owner: Any) -> Iterator[tuple[str, Any]]:
     # A library's private attributes are its machinery, such as the state of FSDP.
     is_library = is_library_module(type(owner).__module__)
-    internals = _MODULE_INTERNALS if isinstance(owner, nn.Module) else ()
+    internals = torch_compat.MODULE_INTERNALS if isinstance(owner, nn.Module) else ()
     for key, value in vars(owner).items():
         is_machinery = key in internals or (is_library and key.startswith("_"))
         if not is_machinery and not isinstance(value, _TENSOR_TRAITS):
@@ -178,12 +177,8 @@ def _refilled(target: Any, content: Any) -> Any:
         models.overwrite(target, content)
     elif isinstance(target, np.ndarray):
         target[...] = content
-    elif isinstance(target, list | deque):
-        target.clear()
-        target.extend(content)
-    elif isinstance(target, dict | set):
-        target.clear()
-        target.update(content)
+    elif isinstance(target, list | deque | dict | set):
+        models.refill(target, content)
     else:
         return content
     return target

@@ -74,7 +74,7 @@ def read_weights(
     found = match.found | {
         id(parameters[n]): spill(parameters[n]) for n in (*match.absent, *unchecked)
     }
-    moving = {name: p for name, p in parameters.items() if p.is_floating_point() or p.is_complex()}
+    moving = {name: p for name, p in parameters.items() if models.is_continuous(p)}
     return Weights(
         Tensors({name: found[id(p)] for name, p in moving.items()}),
         Tensors({name: found[id(b)] for name, b in buffers.items() if id(b) in found}),

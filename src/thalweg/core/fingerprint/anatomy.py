@@ -36,7 +36,6 @@ _NUMBERS = {int, float, bool}
 _INERT_TYPES = (logging.Logger, logging.LoggerAdapter, torch.device, type(os.environ))
 _INERT_MODULES = {"_thread", "threading", "queue", "multiprocessing.synchronize"}
 _INERT_MODULES |= {"multiprocessing.queues", "tqdm.std", "rich.console"}
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) | {torch_compat.COMPILED_CALL}
 # Libraries stamp objects with these, which differ between versions or even between processes.
 _STAMPS = {"_original_object_hash", "_commit_hash", "transformers_version", "_sklearn_version"}
 _NOT_BEHAVIOUR = {"__repr__", "__str__", "__annotate__", "__annotate_func__", "_abc_impl"}
@@ -178,7 +177,7 @@ def _module(module: nn.Module) -> tuple[str, Parts]:
     attributes = {
         name: value
         for name, value in sorted(vars(module).items())
-        if name not in _MODULE_INTERNALS and (private or not name.startswith("_"))
+        if name not in torch_compat.MODULE_INTERNALS and (private or not name.startswith("_"))
     }
     if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):  # their code is data
         attributes = {"code": getattr(module, "code", None)}

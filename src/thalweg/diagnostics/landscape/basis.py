@@ -18,7 +18,6 @@ from thalweg.diagnostics.landscape.directions import (
     NORMALIZATIONS,
     Direction,
     given_direction,
-    is_continuous,
     movable,
     random_directions,
     widened,
@@ -150,7 +149,7 @@ def blended_buffers(
     for name, own in models.buffers_of(model).items():
         if own.layout is not torch.strided:
             _require_equal(name, [w.weights.buffers.get(name, own) for w in snapshots])
-        elif is_continuous(own) and any(name in w.weights.buffers for w in snapshots):
+        elif models.is_continuous(own) and any(name in w.weights.buffers for w in snapshots):
             wide = torch.promote_types(own.dtype, torch.float64)
             values = [widened(w.weights.buffers.get(name, own)).to(wide) for w in snapshots]
             scaled = to_blend(name, torch.stack(values))

@@ -63,12 +63,7 @@ def given_direction(model: nn.Module, given: Mapping[str, Any], label: str) -> D
 
 def movable(model: nn.Module) -> dict[str, nn.Parameter]:
     """Return the parameters that a direction has a part for."""
-    return {name: p for name, p in models.parameters_of(model).items() if is_continuous(p)}
-
-
-def is_continuous(tensor: Tensor) -> bool:
-    """Tell a tensor of real or complex numbers from one of integers, which cannot move."""
-    return tensor.is_floating_point() or tensor.is_complex()
+    return {name: p for name, p in models.parameters_of(model).items() if models.is_continuous(p)}
 
 
 def widened(tensor: Tensor) -> Tensor:

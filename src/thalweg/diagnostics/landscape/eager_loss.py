@@ -11,7 +11,6 @@ from thalweg.core import models, modes
 from thalweg.core.batches import clone, sample_count, to_device
 from thalweg.core.objective import Objective
 from thalweg.core.torch_compat import BatchNorm
-from thalweg.diagnostics.landscape.directions import is_continuous
 from thalweg.diagnostics.landscape.point_results import weighted_means
 from thalweg.diagnostics.mode_trial import ModeTrial
 from thalweg.diagnostics.model_state import ModelBackup
@@ -59,7 +58,7 @@ class EagerLoss:
         """Stay in eval mode until `preserved` ends. Only these tensors will be written."""
         key = frozenset(moving)
         if key not in self._observed:
-            tensors = [t for name, t in self.own.items() if name in key and is_continuous(t)]
+            tensors = [t for name, t in self.own.items() if name in key and models.is_continuous(t)]
             tensors = [tensor for tensor in tensors if tensor.layout is torch.strided]
             trial = ModeTrial(self.model, lambda n: self.means(self.scalars(n))["loss"], tensors)
             self._observed[key] = trial.merges_or_caches()

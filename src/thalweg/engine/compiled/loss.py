@@ -40,9 +40,8 @@ class LossCompiler:
         self._compiled: Callable[..., Any] | None = None
         self._has_run = self._has_failed = self._has_met_other_shapes = False
         self._failed_earlier = False
-        self._intercepting: list[
-            bool
-        ] = []  # shared with the compiled code, which torch's caches keep
+        # A list, to share it with the compiled code, which torch's caches keep.
+        self._intercepting: list[bool] = []
 
     def expect(self, batch: Any) -> None:
         """Compile for this batch's shapes, unless they are settled."""

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from thalweg.core import batches, models
 from thalweg.core.fingerprint import UnfingerprintableError, fingerprint
-from thalweg.diagnostics.landscape.directions import is_continuous
 from thalweg.diagnostics.landscape.eager_loss import EagerLoss
 from thalweg.diagnostics.landscape.point_results import Floats, weighted_means
 from thalweg.diagnostics.landscape.traced import reuse, rewrites
@@ -173,7 +172,7 @@ class TracedLoss:
 
     def _rounding(self) -> float:
         own = self._eager.own.values()
-        eps = max((torch.finfo(t.dtype).eps for t in own if is_continuous(t)), default=0)
+        eps = max((torch.finfo(t.dtype).eps for t in own if models.is_continuous(t)), default=0)
         if self._eager.device.type == "cuda" and eps > 1e-10:
             return max(5e-3, eps)  # convolutions run in TensorFloat-32 by default
         return min(200 * eps, 1e-2)
