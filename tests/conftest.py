@@ -7,6 +7,7 @@ from hypothesis import settings
 from support.processes import Script
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["MPLBACKEND"] = "agg"
 # Read at a process's first matrix product on CUDA, which may be in a test's own loop.
