@@ -70,12 +70,18 @@ class RNGState:
         device: An accelerator whose generator belongs to the set.
         held: Further generators. Their present state salts every seed that they are given, so
             the seed that the user chose for them still matters.
+        salts: Those of another set, whose generators these stand for.
     """
 
-    def __init__(self, device: torch.device | None = None, held: Iterable[Generator] = ()) -> None:
+    def __init__(
+        self,
+        device: torch.device | None = None,
+        held: Iterable[Generator] = (),
+        salts: list[int] | None = None,
+    ) -> None:
         self._device = device if device is not None and device.type != "cpu" else None
         self._held = list(held)
-        self._salts = [_seeds(_plain(_get_state(generator)))[0] for generator in self._held]
+        self.salts = salts or [_seeds(_plain(_get_state(generator)))[0] for generator in self._held]
 
     def seed(self, *key: int | str) -> None:
         """Start every stream at the place that `key` names."""
@@ -87,7 +93,7 @@ class RNGState:
         if self._device is not None:
             state = torch.Generator(self._device).manual_seed(for_device).get_state()
             torch.get_device_module(self._device).set_rng_state(state, self._device)
-        for generator, salt in zip(self._held, self._salts, strict=True):
+        for generator, salt in zip(self._held, self.salts, strict=True):
             _reseed(generator, _seeds((salt, *key))[0])
 
     def seed_globals(self, *key: int | str) -> None:

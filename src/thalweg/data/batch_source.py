@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from thalweg.core.fingerprint import generators_in
 from thalweg.core.seeding import RNGState
+from thalweg.data.observation import Loaded, LoadObserver, Observations
 from thalweg.data.sharding import BatchShard
 from thalweg.parallel.context import DistContext
 from thalweg.parallel.lockstep import in_lockstep
@@ -24,14 +25,22 @@ class BatchSource(ABC):
     Attributes:
         length: Batches in an epoch, if the loader knows.
         divides_itself: The loader gives each rank other samples. Set by `resolve_sharding`.
+        observed: What the loading has read and made, if `observe` was asked for.
     """
 
     divides_itself = False
 
     def __init__(
-        self, loader: DataLoader[Any], seed: int, name: str, ranks: DistContext, shard: BatchShard
+        self,
+        loader: DataLoader[Any],
+        seed: int,
+        name: str,
+        ranks: DistContext,
+        shard: BatchShard,
+        observe: bool,
     ) -> None:
         self.loader = loader
+        self.observed, self._observer = Observations(), LoadObserver(enabled=observe)
         self.rng = RNGState(held=generators_in(self._rng_holders()))
         self._seed, self._name = seed, name
         self._ranks, self._shard = ranks, shard
@@ -53,8 +62,9 @@ class BatchSource(ABC):
         """
         self.resolve_sharding()
         empty = start == 0
-        with closing(self._read(epoch, start, stop)) as batches:
-            for batch in in_lockstep(watch(batches), self._ranks):
+        with closing(self._read(epoch, start, stop)) as loaded:
+            batches = map(self.observed.unpack, loaded)
+            for batch in in_lockstep(watch(batches), self._ranks, self.observed):
                 empty = False
                 yield batch
         if empty:
@@ -106,7 +116,11 @@ class BatchSource(ABC):
     def _detect_sharding(self) -> None: ...
 
     @abstractmethod
-    def _read(self, epoch: int, start: int, stop: int | None) -> Generator[Any]: ...
+    def _read(self, epoch: int, start: int, stop: int | None) -> Generator[Loaded]: ...
+
+    def _ranks_differ_in_first_batch(self) -> bool:
+        with closing(self._read(0, 0, 1)) as loaded:
+            return self._ranks_differ_in([*map(self.observed.unpack, loaded)])
 
     def _ranks_differ_in(self, value: Any) -> bool:
         return self._ranks.differ_in(value, "The first batch")

@@ -12,6 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sequenti
 from thalweg.core.batches import clone, cpu_copy, rows_of, sample_count
 from thalweg.core.notices import warn
 from thalweg.data.batch_source import Watch
+from thalweg.data.observation import Observations
 from thalweg.data.selection import batch_source_for
 from thalweg.parallel.context import ALONE, DistContext
 from thalweg.parallel.lockstep import in_lockstep
@@ -26,12 +27,20 @@ class EvalData:
     """
 
     def __init__(
-        self, data: Data, *, seed: int = 0, name: str = "data", ranks: DistContext = ALONE
+        self,
+        data: Data,
+        *,
+        seed: int = 0,
+        name: str = "data",
+        ranks: DistContext = ALONE,
+        observe: bool = False,
     ) -> None:
         self.data, self._ranks = data, ranks
         self._source = None
         if not isinstance(data, list | tuple):
-            self._source = batch_source_for(data, seed=seed, name=name, ranks=ranks)
+            self._source = batch_source_for(
+                data, seed=seed, name=name, ranks=ranks, observe=observe
+            )
         elif not data:
             raise ValueError(f"{name} is an empty list. Give at least one batch.")
         elif isinstance(data, tuple) and all(isinstance(item, Tensor) for item in data):
@@ -51,6 +60,11 @@ class EvalData:
     def divides_itself(self) -> bool:
         """Whether the loader has turned out to give each rank other samples."""
         return self._source is not None and self._source.divides_itself
+
+    @property
+    def observed(self) -> Observations:
+        """What the loading has read, if `observe` was asked for. A list reads nothing."""
+        return Observations() if self._source is None else self._source.observed
 
     def __iter__(self) -> Generator[Any]:
         return self.read()

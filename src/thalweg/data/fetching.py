@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils import data
 
 from thalweg.core.seeding import RNGState
+from thalweg.data.observation import Loaded, LoadObserver
 from thalweg.data.sharding import BatchShard
 from thalweg.data.workers import WorkerDataset, one_thread
 from thalweg.parallel.context import DistContext
@@ -32,16 +33,22 @@ def set_epoch_on(epoch: int, *targets: Any) -> None:
 class Fetcher(WorkerDataset, data.Dataset[Any]):
     """A dataset of whole batches. Its index is a key for the random streams, and the indices."""
 
-    def __init__(self, loader: data.DataLoader[Any], rng: RNGState, shard: BatchShard) -> None:
-        super().__init__(loader, rng, shard)
+    def __init__(
+        self, loader: data.DataLoader[Any], rng: RNGState, shard: BatchShard, observer: LoadObserver
+    ) -> None:
+        super().__init__(loader, rng, shard, observer)
         self._batched = loader.batch_sampler is not None
         self._salt = DistContext(rank=shard.rank).salt
         self._epoch: int | None = None
         stacks = self._batched and self._collate is data.default_collate
         self._columns = _columns(self._dataset) if stacks else None
 
-    def __getitem__(self, request: tuple[Key, Any]) -> Any:
-        key, indices = request
+    def __getitem__(self, request: tuple[Key, Any]) -> Loaded:
+        with self._observer.observing:
+            batch = self._fetch(*request)
+        return self._observer.loaded(batch)
+
+    def _fetch(self, key: Key, indices: Any) -> Any:
         if self._batched and (indices := self._shard.of(indices)) is NO_BATCH:
             return NO_BATCH
         if self._columns is not None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from thalweg.data.batch_source import BatchSource
 from thalweg.data.fetching import Fetcher, Key
+from thalweg.data.observation import Loaded
 from thalweg.data.sampler_order import SamplerOrder
 from thalweg.data.workers import end_workers, loader_of
 
@@ -17,7 +18,7 @@ class IndexedSource(BatchSource):
         super().__init__(*arguments)
         self._order = SamplerOrder(self.loader, self._seed)
         self._requests = _Requests()
-        self._fetcher = Fetcher(self.loader, self.rng, self._shard)
+        self._fetcher = Fetcher(self.loader, self.rng, self._shard, self._observer)
         self._batches = None  # without workers or pinning, a DataLoader only slows small steps
         if self.loader.num_workers or self.loader.pin_memory:
             self._batches = loader_of(self._fetcher, self.loader, self._seed, self._requests)
@@ -32,7 +33,7 @@ class IndexedSource(BatchSource):
         if self._ranks_differ_in([*islice(self._order.batches(0, 0), 1)]):
             raise self._sampler_divides()
 
-    def _read(self, epoch: int, start: int, stop: int | None) -> Generator[Any]:
+    def _read(self, epoch: int, start: int, stop: int | None) -> Generator[Loaded]:
         wanted = islice(self._order.batches(epoch, start), None if stop is None else stop - start)
         self._requests.pending = ((Key(self._seed, epoch, at), indices) for at, indices in wanted)
         fetched = map(self._fetcher.__getitem__, self._requests.pending)

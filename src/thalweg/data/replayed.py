@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Generator
-from contextlib import closing
 from itertools import count, islice
 from typing import Any
 
@@ -12,6 +11,7 @@ from thalweg.core import torch_compat
 from thalweg.core.notices import logger
 from thalweg.data.batch_source import BatchSource
 from thalweg.data.fetching import Key, set_epoch_on
+from thalweg.data.observation import Loaded
 from thalweg.data.sharding import UNSHARDED
 
 
@@ -23,6 +23,10 @@ class ReplayedSource(BatchSource):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        if self.loader.num_workers:
+            self.observed.accesses["external", "the workers of a loader with its own __iter__"] = (
+                None
+            )
         if self.loader.persistent_workers:
             logger.info(
                 f"The {self._name} loader has an iteration of its own, so it gets new workers in "
@@ -37,10 +41,9 @@ class ReplayedSource(BatchSource):
         if isinstance(sampler, DistributedSampler) and self._ranks_differ_in(sampler.rank):
             raise self._sampler_divides()  # it repeats samples to fill the last round
         shard, self._shard = self._shard, UNSHARDED
-        with closing(self._read(0, 0, 1)) as batches:
-            if not self._ranks_differ_in([*batches]):
-                self._shard = shard
-                return
+        if not self._ranks_differ_in_first_batch():
+            self._shard = shard
+            return
         self.divides_itself = True
         lengths = self._ranks.gather(self.length)
         self.length = None if None in lengths else max(filter(None, lengths), default=0)
@@ -49,19 +52,21 @@ class ReplayedSource(BatchSource):
             f"step takes one from each of the {self._ranks.size} ranks."
         )
 
-    def _read(self, epoch: int, start: int, stop: int | None) -> Generator[Any]:
+    def _read(self, epoch: int, start: int, stop: int | None) -> Generator[Loaded]:
         loader = copy.copy(self.loader)
         torch_compat.forget_workers(loader)
         self.rng.seed(self._seed, "epoch", epoch)
-        set_epoch_on(epoch, loader.sampler, loader.dataset)
-        batches = iter(loader)
+        with self._observer.observing:
+            set_epoch_on(epoch, loader.sampler, loader.dataset)
+            batches = iter(loader)
         for position in islice(count(), stop):
             # Ranks start alike, since a loader may shuffle all samples before it takes its own.
             salt = self._ranks.salt if self.divides_itself and position else ()
             self.rng.seed("batch", *Key(self._seed, epoch, position), *salt)
             try:
-                batch = next(batches)
+                with self._observer.observing:
+                    batch = next(batches)
             except StopIteration:
                 return
             if position >= start:
-                yield self._shard.of_collated(batch)
+                yield self._observer.loaded(self._shard.of_collated(batch))

@@ -14,13 +14,20 @@ from thalweg.parallel.context import ALONE, DistContext
 
 
 def batch_source_for(
-    loader: object, *, seed: int, name: str, ranks: DistContext = ALONE, least: int = 1
+    loader: object,
+    *,
+    seed: int,
+    name: str,
+    ranks: DistContext = ALONE,
+    least: int = 1,
+    observe: bool = False,
 ) -> BatchSource:
     """Return the batch source that suits `loader`.
 
     Args:
         name: The name of the user's argument, for error messages.
         least: The fewest samples that the model can take in a batch.
+        observe: Digest each batch, and note what its loading reads.
     """
     if not isinstance(loader, DataLoader):
         raise TypeError(
@@ -34,7 +41,7 @@ def batch_source_for(
     methods = [name for name in torch_compat.LOADER_ITERATION if hasattr(DataLoader, name)]
     custom = any(getattr(type(loader), m) is not getattr(DataLoader, m) for m in methods)
     kind = StreamedSource if isinstance(loader.dataset, IterableDataset) else IndexedSource
-    arguments = loader, seed, name, ranks, BatchShard(ranks.rank, ranks.size, least)
+    arguments = loader, seed, name, ranks, BatchShard(ranks.rank, ranks.size, least), observe
     if custom or isinstance(loader.dataset, IterDataPipe):  # which DataLoader itself shards
         return ReplayedSource(*arguments)
     return kind(*arguments)

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Generator, Iterator
-from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from typing import Any
@@ -15,6 +14,7 @@ from thalweg.core.notices import logger
 from thalweg.core.seeding import RNGState
 from thalweg.data.batch_source import BatchSource
 from thalweg.data.fetching import Key, set_epoch_on
+from thalweg.data.observation import Loaded, LoadObserver
 from thalweg.data.sharding import BatchShard
 from thalweg.data.workers import WorkerDataset, end_workers, loader_of, one_thread
 
@@ -77,8 +77,7 @@ class StreamedSource(BatchSource):
         shared, size = self._sharding, self.loader.batch_size
         whole = replace(self._shard, size=1)
         self._sharding = _Sharding(whole, size)
-        with closing(self._read(0, 0, 1)) as batches:
-            differ = self._ranks_differ_in([*batches])
+        differ = self._ranks_differ_in_first_batch()
         self._sharding, self._running = shared, None
         if not differ:
             return
@@ -96,12 +95,13 @@ class StreamedSource(BatchSource):
             "them among the ranks itself."
         )
 
-    def _read(self, epoch: int, start: int, stop: int | None) -> Generator[Any]:
+    def _read(self, epoch: int, start: int, stop: int | None) -> Generator[Loaded]:
         if (epoch, start) == (0, 0):
             self._progress = None
         position = 0 if self._progress is None else start
         batches, cursors = self._begin(epoch)
-        for worker, cursor, batch in islice(batches, None if stop is None else stop - position):
+        wanted = None if stop is None else stop - position
+        for worker, cursor, batch in islice(self._with_batches(batches), wanted):
             if cursor is not None:
                 cursors = cursors | {worker: cursor}
                 self._progress = {"layout": self._layout, "cursors": cursors, "worker": worker}
@@ -109,6 +109,14 @@ class StreamedSource(BatchSource):
             if position > start:
                 yield batch
         self._exhausted = epoch if stop is None else None
+
+    def _with_batches(self, items: Iterator[Any]) -> Iterator[Any]:
+        """Pass on the workers' items, but for the last of each, which has only a note."""
+        for item in items:
+            if item[0] is None:
+                self.observed.keep(item[2])
+            else:
+                yield item
 
     def _begin(self, epoch: int) -> tuple[Iterator[Any], dict[int, Cursor]]:
         """Start the workers, and return their batches with the cursors that they start from."""
@@ -125,7 +133,9 @@ class StreamedSource(BatchSource):
         turn = (place["worker"] + 1) % max(loader.num_workers, 1) if midway else 0
         if running is None:
             given = {} if is_live and not loader.num_workers else cursors
-            reader = _Reader(loader, self.rng, self._sharding, self._seed, self._initial)
+            reader = _Reader(
+                loader, self.rng, self._sharding, self._observer, self._seed, self._initial
+            )
             reader.cursors, reader.turn = dict(given), turn
             end_workers(self._latest)
             self._latest = running = loader_of(reader, loader, self._seed)
@@ -142,10 +152,11 @@ class _Reader(WorkerDataset, data.IterableDataset[Any]):
         loader: data.DataLoader[Any],
         rng: RNGState,
         sharding: _Sharding,
+        observer: LoadObserver,
         seed: int,
         initial: Any,
     ) -> None:
-        super().__init__(loader, rng, sharding.shard)
+        super().__init__(loader, rng, sharding.shard, observer)
         self._sharding, self._seed, self._initial = sharding, seed, initial
         self._drop_last, self._workers = loader.drop_last, loader.num_workers
         self._worker = 0
@@ -166,7 +177,16 @@ class _Reader(WorkerDataset, data.IterableDataset[Any]):
         super().__setstate__(state[0])
         self.epoch = state[1]
 
-    def __iter__(self) -> Iterator[tuple[int, Cursor | None, Any]]:
+    def __iter__(self) -> Iterator[tuple[int | None, Cursor | None, Loaded]]:
+        observer, batches = self._observer, self._epoch_batches()
+        while True:
+            with observer.observing:
+                worker, cursor, batch = next(batches, (None, None, None))
+            yield worker, cursor, observer.loaded(batch)
+            if worker is None:  # it may have read files since its last batch
+                return
+
+    def _epoch_batches(self) -> Iterator[tuple[int, Cursor | None, Any]]:
         epoch, cursor = int(self.epoch), self.cursors.pop(self._worker, None)
         if cursor is not None and cursor["epoch"] < epoch:
             for _ in self._batches(cursor["epoch"], cursor):  # for the side effects of its end

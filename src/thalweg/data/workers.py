@@ -12,7 +12,9 @@ import torch
 from torch.utils import data
 
 from thalweg.core import torch_compat
+from thalweg.core.fingerprint import generators_in
 from thalweg.core.seeding import RNGState
+from thalweg.data.observation import LoadObserver
 from thalweg.data.sharding import BatchShard
 
 _POLL = 1.0  # seconds between a worker's checks that the training process is alive
@@ -21,11 +23,13 @@ _POLL = 1.0  # seconds between a worker's checks that the training process is al
 class WorkerDataset:
     """Base of the datasets that workers get: the user's dataset, `collate_fn` and set-up."""
 
-    def __init__(self, loader: data.DataLoader[Any], rng: RNGState, shard: BatchShard) -> None:
+    def __init__(
+        self, loader: data.DataLoader[Any], rng: RNGState, shard: BatchShard, observer: LoadObserver
+    ) -> None:
         self._dataset: Any = loader.dataset
         self._collate = loader.collate_fn
         self._worker_init = loader.worker_init_fn
-        self._rng, self._shard = rng, shard
+        self._rng, self._shard, self._observer = rng, shard, observer
         self._owner = os.getpid()
         self._is_remote = shard.rank > 0
 
@@ -35,17 +39,23 @@ class WorkerDataset:
         for name, value in {"dataset": self._dataset, "id": worker}.items():
             object.__setattr__(data.get_worker_info(), name, value)
         if self._worker_init is not None:
-            self._worker_init(worker)
+            with self._observer.observing:
+                self._worker_init(worker)
 
     def __getstate__(self) -> Any:
+        # A spawned worker imports a module's generator afresh, so it finds its generators itself.
+        state = vars(self) | {"_rng": self._rng.salts}
         if not self._is_remote:
-            return vars(self)
+            return state
         from thalweg.parallel.pickling import dumps  # a spawned worker cannot import such classes
 
-        return dumps(vars(self))
+        return dumps(state)
 
     def __setstate__(self, state: Any) -> None:
         vars(self).update(pickle.loads(state) if isinstance(state, bytes) else state)
+        salts = vars(self)["_rng"]
+        held = generators_in((self._dataset, self._collate)) if salts else []
+        self._rng = RNGState(held=held, salts=salts if len(salts) == len(held) else None)
 
 
 def loader_of(
