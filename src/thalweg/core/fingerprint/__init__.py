@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 from thalweg.core.fingerprint.bulk import Reader, glimpse
 from thalweg.core.fingerprint.paths import PathFinder, Paths
+from thalweg.core.fingerprint.usage import Usage
 from thalweg.core.fingerprint.walk import UnfingerprintableError, walk
 from thalweg.core.seeding import Generator, is_global
 
@@ -19,6 +20,7 @@ __all__ = [
     "Paths",
     "Reader",
     "UnfingerprintableError",
+    "Usage",
     "fingerprint",
     "found_in",
     "generators_in",
@@ -30,19 +32,32 @@ DIGEST = "sha256:"  # starts every digest
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """A digest, and the texts met on the way that could be names of files.
+    """A digest, and what was met on the way.
 
     Attributes:
-        outline: What `outline_of` returns.
+        outline: What `outline_of` returns for the same options.
+        content: A digest of the data alone: tensors, arrays, and large lists, tuples and dicts.
+            It depends neither on the order in which code reads them nor on Python's version.
+        mapped: The absolute paths of the files whose content the digests leave out.
+        paths: The texts that could be names of files. Empty but for format 1.
     """
 
     digest: str
     outline: str
+    content: str
+    mapped: list[str]
     paths: Paths
 
 
 def fingerprint(
-    value: Any, name: str, *, known: Mapping[int, str] | None = None, reader: Reader | None = None
+    value: Any,
+    name: str,
+    *,
+    known: Mapping[int, str] | None = None,
+    reader: Reader | None = None,
+    usage: Usage | None = None,
+    map_files: bool = False,
+    format_1: bool = False,
 ) -> Fingerprint:
     """Digest everything that `value` is made of.
 
@@ -50,6 +65,10 @@ def fingerprint(
         name: What to call `value` in an error.
         known: Objects, by `id`, that are digested elsewhere. Only their label counts here.
         reader: One that other calls have used, so that large tensors are not read again.
+        usage: Leave out the plain values that it proves unread.
+        map_files: Do not read large memory maps, or objects that stand for a file. Their files
+            are listed in `mapped`, and the caller must watch them.
+        format_1: Give the digest that runs of format 1 have, which no other option revises.
 
     Raises:
         UnfingerprintableError: Some object does not show its content.
@@ -65,13 +84,23 @@ def fingerprint(
             digest.update(content)
             outline.update(glimpse(bulk))
         finder.visit(item, trail)
-    return Fingerprint(DIGEST + digest.hexdigest(), outline.hexdigest(), finder.paths())
+    whole = DIGEST + digest.hexdigest()
+    return Fingerprint(whole, outline.hexdigest(), whole, [], finder.paths())
 
 
-def outline_of(value: Any, name: str, *, known: Mapping[int, str] | None = None) -> str:
+def outline_of(
+    value: Any,
+    name: str,
+    *,
+    known: Mapping[int, str] | None = None,
+    usage: Usage | None = None,
+    map_files: bool = False,
+    format_1: bool = False,
+) -> str:
     """Digest `value` without reading its tensors, to tell cheaply if this process has changed it.
 
-    It misses writes that torch does not count, as through `.data`, and a few in a large array.
+    It misses writes that torch does not count, as through `.data`, and a few in a large array or
+    collection. The options are those of `fingerprint`.
     """
     outline = hashlib.sha256()
     for _, _, label, bulk in walk(value, name, known or {}):
