@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from thalweg.core import torch_compat
+from thalweg.core.batches import cpu_copy
 from thalweg.core.seeding import RNGState
 from thalweg.core.torch_compat import COMPILED_CHILD, children, foreach, own_buffers
 
@@ -219,10 +220,10 @@ class BufferBackup:
     describe the buffer, as the length of a cache does.
     """
 
-    def __init__(self, owners: list[nn.Module]) -> None:
+    def __init__(self, owners: list[nn.Module], *, on_cpu: bool = False) -> None:
         self._slots = [(module, own_buffers(module), vars(module).copy()) for module in owners]
         self._buffers = [b for _, slots, _ in self._slots for b in slots.values() if b is not None]
-        self._values = _clones(self._buffers) if self._buffers else []
+        self._values = (cpu_copy if on_cpu else _clones)(self._buffers) if self._buffers else []
         self._extras = [(m, deepcopy(m.get_extra_state())) for m in owners if _has_extra_state(m)]
 
     @staticmethod
@@ -292,15 +293,3 @@ def keeping_buffers(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         backup.restore()
-
-
-@contextmanager
-def keeping_weights(model: nn.Module) -> Iterator[None]:
-    """Give `model` its parameters and buffers back when the block ends."""
-    saved = [(p, p.detach().clone()) for p in model.parameters()]
-    try:
-        with keeping_buffers(model):
-            yield
-    finally:
-        for parameter, value in saved:
-            overwrite(parameter, value)

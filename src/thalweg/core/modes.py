@@ -49,6 +49,14 @@ def training(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def switch(module: nn.Module, mode: bool) -> None:
+    """Call `module.train(mode)`. One that is only for inference may refuse, and gets eval mode."""
+    try:
+        module.train(mode)
+    except (AssertionError, RuntimeError, ValueError):
+        module.train(False)
+
+
 @contextmanager
 def _keeping_modes(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]

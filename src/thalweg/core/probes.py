@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from thalweg.core import models, modes
+from thalweg.core.backups import keeping_weights
 from thalweg.core.checks import check_int, takes_one_argument
 
 # What the history, and the trackers that mirror it, hold without any probe.
@@ -81,7 +82,7 @@ def _borrowed(model: nn.Module) -> Iterator[None]:
     before = [(p, p.grad, p.requires_grad) for p in model.parameters()]
     model.zero_grad()
     try:
-        with models.keeping_weights(model), modes.evaluating(model), torch.enable_grad():
+        with keeping_weights(model), modes.evaluating(model), torch.enable_grad():
             yield
     finally:
         for parameter, grad, trainable in before:

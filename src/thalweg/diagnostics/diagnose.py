@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from thalweg.core import files, models, modes
+from thalweg.core import files, modes
+from thalweg.core.backups import keeping_weights
 from thalweg.core.notices import logger
 from thalweg.core.objective import Loss
 from thalweg.data.eval_data import Data
@@ -97,7 +98,7 @@ def diagnose(
     )
     trained = TrainedModel(run.model, loss, along=run, snapshots=run.snapshots)
     wanted = parts_of(trained, data, options, parts, planes or {}, lines or {})
-    with unmerged(run.model), models.keeping_weights(run.model):
+    with unmerged(run.model), keeping_weights(run.model):
         RunDirectory(run.path).load_latest(run.model)
         return measure(trained, wanted, DiagnosticsStore(run.path), devices)
 

@@ -18,8 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from thalweg.core.backups import ModelBackup
 from thalweg.core.seeding import generator_for
-from thalweg.diagnostics.model_state import ModelBackup, overriding
+from thalweg.diagnostics.model_state import overriding
 
 # Relative to the weights. A large one also changes what is rounded, and a small one is for a loss
 # that is finite only nearby.

@@ -4,45 +4,17 @@ An adapter may add itself into a frozen weight in `train(False)`, and subtract i
 `train(True)`. That is only right if its weights are written in training mode, and it rounds.
 """
 
-from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import nn
 
-from thalweg.core import models
+from thalweg.core import models, modes
+from thalweg.core.backups import ModelBackup
 from thalweg.core.seeding import RNGState
 
-_CONTAINERS = (dict, OrderedDict, defaultdict, list, set, deque)
 # Their `train()` leaves the weights alone, which spares most models a copy of them.
 _PLAIN_SWITCHES = ("torch.", "transformers.modeling_utils")
-
-
-class ModelBackup:
-    """A copy of a model's modes, parameters and buffers, and of what its attributes refer to."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._modes = [(module, module.training) for module in model.modules()]
-        tables = [vars(module) for module in model.modules()]
-        within = [one for table in tables for one in table.values() if type(one) in _CONTAINERS]
-        self._containers: list[tuple[Any, Any]] = [(one, one.copy()) for one in tables + within]
-        self._parameters = [(p, p.data, p.detach().clone()) for p in model.parameters()]
-        self._buffers = models.BufferBackup(models.BufferBackup.owners(model))
-
-    def restore(self) -> None:
-        """Put all of it back. This may be done any number of times."""
-        try:
-            # Through `train()`, which also reaches state that lies deeper than the attributes.
-            for module, mode in self._modes:  # parents first, since each call reaches the children
-                if module.training != mode:
-                    _switch(module, mode)
-        finally:
-            for container, content in self._containers:
-                models.refill(container, content)
-            for parameter, memory, value in self._parameters:
-                parameter.data = memory.copy_(value)
-            self._buffers.restore()
 
 
 def overriding(model: nn.Module) -> list[nn.Module]:
@@ -74,13 +46,5 @@ def unmerged(model: nn.Module) -> Iterator[None]:
     """Have the weights as training sees them for the length of the block, whatever the mode."""
     with undoing_switches(model):
         if overriding(model):
-            _switch(model, True)
+            modes.switch(model, True)
         yield
-
-
-def _switch(module: nn.Module, mode: bool) -> None:
-    try:
-        module.train(mode)
-    except (AssertionError, RuntimeError, ValueError):
-        # A model that is only for inference may refuse training mode, and has no other weights.
-        module.train(False)

@@ -1,6 +1,5 @@
 """State in plain attributes of the model and the loss, such as a counter or a hidden state."""
 
-import copy
 from collections import deque
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
@@ -16,13 +15,12 @@ from thalweg.core.batches import clone, tensors, to_device
 from thalweg.core.fingerprint.origin import is_library_module
 from thalweg.core.metrics import is_metric
 from thalweg.core.notices import logger
-from thalweg.engine.change_detection import Watched, items_of, parts_of
+from thalweg.engine.change_detection import Contents, Watched, items_of, parts_of
 from thalweg.engine.state import Restore
 
 _STORABLE = {type(None), bool, int, float, complex, str, bytes, Tensor, torch.Size}
 _STORABLE |= {list, tuple, dict, set}
 _TENSOR_TRAITS = (torch.device, torch.dtype)  # a layer may note its input's, which is no state
-_MUTABLE = (list, dict, set, deque, np.ndarray)
 
 
 class Attributes:
@@ -86,21 +84,22 @@ class Attributes:
 
     def full_backup(self) -> Restore:
         """Return a function that also undoes changes in place, such as an `append`."""
-        parts = [part for _, value in self._all() for part in parts_of(value)]
-        saved: list[tuple[Watched, Any]]
-        saved = [(Watched(p), copy.copy(p)) for p in parts if isinstance(p, _MUTABLE)]
-        saved += [(Watched(p), p.detach().clone()) for p in parts if type(p) is Tensor]
+        contents = Contents(self._parts())
         rebind, structure = self.backup(), self._structure()
 
         def restore() -> None:
             rebind()
-            for part, content in saved if self._structure() == structure else ():
-                if part.differs_from(part.value):
-                    _refilled(part.value, content)
+            if self._structure() == structure:
+                contents.restore()
             objects = [(place, v) for place, v in self._changed() if not _is_storable(v)]
             self._at_first |= {place: Watched(value) for place, value in objects}
 
         return restore
+
+    def restart_point(self) -> Restore:
+        """Undo everything, also what a pass has set up, since the next one will do so again."""
+        tables = [*map(vars, self._owners.values()), *self._tables]
+        return Contents([*tables, *self._parts()], on_cpu=True).restore
 
     def have_changed_in_place(self) -> bool:
         """Tell whether anything has changed since the start that `backup` would not undo."""
@@ -124,6 +123,9 @@ class Attributes:
     def _all(self) -> Iterator[tuple[str, Any]]:
         for name, owner in self._owners.items():
             yield from ((f"{name}.{key}", value) for key, value in _attributes_of(owner))
+
+    def _parts(self) -> list[Any]:
+        return [part for _, value in self._all() for part in parts_of(value)]
 
     def _changed(self) -> Iterator[tuple[str, Any]]:
         modules = (self._model, self._aux_modules)

@@ -1,7 +1,8 @@
-"""Telling cheaply whether a value has been replaced or changed in place."""
+"""Telling cheaply whether a value has been replaced or changed in place, and undoing that."""
 
+import copy
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thalweg.core import torch_compat
+from thalweg.core import models, torch_compat
 
 _BY_VALUE = (type(None), int, float, complex, str, bytes, np.generic, torch.device)
 _CONTAINERS = (list, tuple, dict, set, deque)
@@ -33,6 +34,37 @@ class Watched:
         return [*map(_signature, parts_of(value))] != self._signature
 
 
+class Contents:
+    """Copies of what these containers, arrays and tensors hold, to undo changes in place."""
+
+    def __init__(self, values: Iterable[Any], *, on_cpu: bool = False) -> None:
+        self._containers: list[tuple[Any, Any]] = []
+        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
+        self._tensors: list[tuple[Watched, Tensor]] = []
+        for value in values:
+            if isinstance(value, list | dict | set | deque):
+                self._containers.append((value, copy.copy(value)))
+            elif isinstance(value, np.ndarray) and value.flags.writeable:
+                self._arrays.append((value, value.copy()))
+            elif type(value) is Tensor and not value.is_meta:
+                saved = value.detach().to("cpu" if on_cpu else None, copy=True)
+                self._tensors.append((Watched(value), saved))
+
+    def restore(self) -> None:
+        """Write only to those that have changed, since the others may not allow it."""
+        for container, content in self._containers:
+            if [*map(id, items_of(container))] != [*map(id, items_of(content))]:
+                models.refill(container, content)
+        for array, entries in self._arrays:
+            if array.tobytes() != entries.tobytes():
+                array[...] = entries
+        for watched, saved in self._tensors:
+            tensor = watched.value
+            has_changed = is_dense(tensor) and not have_same_bits(tensor, saved)
+            if has_changed or watched.differs_from(tensor):
+                models.overwrite(tensor, saved)
+
+
 def parts_of(value: Any) -> list[Any]:
     """Return the value, and the items of its containers at any depth."""
     return [*islice(_walk(value, _DEEPEST), _MOST_PARTS)]
@@ -43,6 +75,21 @@ def items_of(container: Any) -> Iterator[Any]:
     if isinstance(container, dict):
         return chain.from_iterable(container.items())
     return iter(container if isinstance(container, _CONTAINERS) else ())
+
+
+def have_same_bits(first: Tensor, second: Tensor) -> bool:
+    """Compare dense tensors of any dtype, such that NaN equals itself."""
+    return torch.equal(_bytes(first), _bytes(second).to(first.device))
+
+
+def is_dense(value: Any) -> bool:
+    """Tell a plain tensor whose entries can be read."""
+    is_strided = type(value) is Tensor and value.layout is torch.strided
+    return is_strided and not (value.is_meta or value.is_quantized)
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8)
 
 
 def _walk(value: Any, depth: int) -> Iterator[Any]:
@@ -61,6 +108,5 @@ def _signature(part: Any) -> object:
     if type(part) is not Tensor or part.is_inference():
         return id(part)
     # Torch does not count writes through `.data`.
-    is_dense = part.layout is torch.strided and not (part.is_meta or part.is_quantized)
-    entries = part.detach().flatten()[:_MOST_ENTRIES].tolist() if is_dense else None
+    entries = part.detach().flatten()[:_MOST_ENTRIES].tolist() if is_dense(part) else None
     return id(part), torch_compat.write_count(part), repr(entries)

@@ -12,6 +12,7 @@ import torch
 
 from thalweg.core import torch_compat
 from thalweg.core.notices import warn
+from thalweg.engine.state import Restore
 from thalweg.parallel.context import DistContext
 
 # Kinds of device on which strict mode only raises, and chooses the kernels that warning mode does.
@@ -88,6 +89,17 @@ class Determinism:
         if self.is_strict:
             self.is_strict = False
             self._until_the_end.enter_context(self.listing())
+
+    def restart_point(self) -> Restore:
+        """Return a function that forgets later causes, and is as strict as now."""
+        causes, is_strict = [*self.causes], self.is_strict
+
+        def restore() -> None:
+            if is_strict:
+                self._until_the_end.close()
+            self.causes[:], self.is_strict = causes, is_strict
+
+        return restore
 
     def share_causes(self) -> None:
         """Give every rank the causes of all. They call this together."""

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from thalweg.core import models, torch_compat
+from thalweg.core.backups import ModelBackup, ParameterBackup
+from thalweg.engine.change_detection import have_same_bits
 from thalweg.engine.state import Restore, RowFunction, StateRegistry
 
 
@@ -21,6 +23,9 @@ class Weights:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         models.load_weights(self._model, state, own=True)
+
+    def restart_point(self) -> Restore:
+        return ModelBackup(self._model, on_cpu=True).restore
 
     def map_rows(self, function: RowFunction, state: Any, registry: StateRegistry) -> Any:
         named = self._model.named_parameters(remove_duplicate=False)
@@ -48,8 +53,12 @@ class Buffers:
     def backup(self) -> Restore:
         return models.BufferBackup(self._owners).restore if self._owners else lambda: None
 
+    def restart_point(self) -> Restore:
+        """Cover the whole module, unless `Weights` does: a loss may update its teacher."""
+        return ModelBackup(self._module, on_cpu=True).restore if self._persistent else lambda: None
 
-class ParameterBackup:
+
+class PassBackup(ParameterBackup):
     """Undoes a forward pass that writes to parameters, as a momentum encoder's does.
 
     Frozen ones are copied only if they are about as large as the rest, as that encoder is. An
@@ -65,21 +74,12 @@ class ParameterBackup:
         ]
         trainable = [p for p in self._parameters if p.requires_grad]
         fits = sum(p.nbytes for p in self._parameters) <= 3 * sum(p.nbytes for p in trainable)
-        self._saved = [(p, p.detach().clone()) for p in (self._parameters if fits else trainable)]
+        super().__init__(self._parameters if fits else trainable)
         self._writes = self._count_writes()
 
     def were_written(self) -> bool:
-        changed = (not torch.equal(_bytes(p), _bytes(value)) for p, value in self._saved)
+        changed = (not have_same_bits(p, value) for p, value in self._saved)
         return self._count_writes() != self._writes or any(changed)
-
-    def restore(self) -> None:
-        for parameter, value in self._saved:
-            models.overwrite(parameter, value)
 
     def _count_writes(self) -> list[tuple[int, int]]:
         return [(torch_compat.write_count(p), p.data_ptr()) for p in self._parameters]
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    """Return what can be compared in any dtype, and in which NaN equals itself."""
-    return tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8)

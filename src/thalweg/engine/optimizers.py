@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, optim
 
 from thalweg.core import models, torch_compat
-from thalweg.core.batches import clone, map_leaves, tensors
+from thalweg.core.batches import clone, cpu_copy, map_leaves, tensors
 from thalweg.core.norms import all_finite
-from thalweg.engine.state import RowFunction, StateRegistry
+from thalweg.engine.change_detection import Contents
+from thalweg.engine.state import Restore, RowFunction, StateRegistry
 from thalweg.optim.fused import densify_gradients, direct_adam_step, is_plain_adam
 
 # With fused=True, these leave everything as it is while their attribute `found_inf` is 1.
@@ -49,9 +50,7 @@ class Optimizers:
             self.dense_parameters += () if isinstance(member, optim.SparseAdam) else own
             self._direct += [member] * is_plain_adam(member)
             self._ratios.append([self._ratio(group) for group in member.param_groups])
-        self._has_float16 = any(p.dtype is torch.float16 for p in self.parameters)
-        devices = {parameter.device for parameter in self.parameters}
-        self._on_one_device = len(devices) == 1 and devices.pop().type in ("cpu", "cuda")
+        self._survey()
 
     @property
     def can_skip_on_device(self) -> bool:
@@ -146,12 +145,33 @@ class Optimizers:
             member.load_state_dict(member.state_dict() | {"state": moments})
             offset += len(parameters)
 
+    def restart_point(self) -> Restore:
+        """Undo the moments and the settings, and drop later optimizers and groups."""
+        lists = [self.members, self.parameters, self.dense_parameters, self._direct, self._ratios]
+        contents, moments = Contents([*lists, *self._ratios]), cpu_copy(self.state_dict())
+        groups = [[_copy_of_group(g) for g in member.param_groups] for member in self.members]
+
+        def restore() -> None:
+            contents.restore()
+            self._survey()
+            for member, own in zip(self.members, groups, strict=True):
+                member.state.clear()
+                member.param_groups[:] = map(_copy_of_group, own)
+            self.load_state_dict(moments)
+
+        return restore
+
     def map_rows(self, function: RowFunction, state: Any, registry: StateRegistry) -> Any:
         def unless_a_count(value: Any) -> Any:
             is_count = isinstance(value, int | float | None) or getattr(value, "ndim", 1) == 0
             return value if is_count else function(value)
 
         return map_leaves(unless_a_count, state)
+
+    def _survey(self) -> None:
+        self._has_float16 = any(p.dtype is torch.float16 for p in self.parameters)
+        devices = {parameter.device for parameter in self.parameters}
+        self._on_one_device = len(devices) == 1 and devices.pop().type in ("cpu", "cuda")
 
     def _ratio(self, group: dict[str, Any]) -> float:
         own = group.get("lr")
@@ -169,6 +189,10 @@ def _can_skip(optimizer: optim.Optimizer) -> bool:
         and "step" not in vars(optimizer)
         and torch_compat.step_hooks(optimizer) in ([], [densify_gradients])
     )
+
+
+def _copy_of_group(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: list(value) if key == "params" else clone(value) for key, value in group.items()}
 
 
 def _copy_for(parameter: Tensor, value: Any) -> Any:

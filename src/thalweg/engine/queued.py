@@ -19,10 +19,10 @@ from thalweg.engine.attempt import Attempt, untouched_copy
 from thalweg.engine.compiled.step import CompiledStep
 from thalweg.engine.determinism import Determinism
 from thalweg.engine.engine import Engine
-from thalweg.engine.module_state import ParameterBackup
+from thalweg.engine.module_state import PassBackup
 from thalweg.engine.recipe import Recipe
 from thalweg.engine.result import Overflow, StepResult
-from thalweg.engine.state import ForwardSnapshot
+from thalweg.engine.state import ForwardSnapshot, Restore, in_turn
 from thalweg.engine.strategies.sharded_model import ShardedModel
 from thalweg.parallel.context import DistContext
 
@@ -125,6 +125,25 @@ class QueuedEngine(Engine):
             )
         return float(score.loss) if ranks.size == 1 else mean_loss(gathered([score], ranks.gather))
 
+    def restart_point(self) -> Restore:
+        """Return a function that puts the engine and the model back as they are now.
+
+        Call this after `trial` and before the first step. It keeps a copy of every registered part
+        in the CPU's memory. The function may be called any number of times, by all ranks together,
+        but not while a generator of `run` is open.
+        """
+        return in_turn(
+            [self._abandon_steps, self.state.restart_point(), self._determinism.restart_point()]
+        )
+
+    def _abandon_steps(self) -> None:
+        self._waiting.clear()
+        self._running.clear()
+        self._step.resume()
+        self._strategy.abandon()
+        self.model.zero_grad()  # also of layers that no optimizer has
+        self._aux_modules.zero_grad()
+
     def _trial_pass(
         self, batches: Sequence[Any], *, backward: bool = False
     ) -> tuple[Score, set[Tensor]]:
@@ -143,7 +162,7 @@ class QueuedEngine(Engine):
     @contextmanager
     def preserved(self) -> Iterator[None]:
         """Undo what a block's passes do to parameters and attributes, in place too."""
-        parameters = ParameterBackup(self.model, self._aux_modules)
+        parameters = PassBackup(self.model, self._aux_modules)
         restore_attributes = self._attributes.full_backup()
         try:
             yield
@@ -163,7 +182,7 @@ class QueuedEngine(Engine):
         with ExitStack() as undo:
             undo.callback(self._attributes.backup())
             if self._writes_parameters:
-                undo.callback(ParameterBackup(self.model, self._aux_modules).restore)
+                undo.callback(PassBackup(self.model, self._aux_modules).restore)
             yield
 
     def _results(self, *, leave: int) -> Iterator[StepResult]:

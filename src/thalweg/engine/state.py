@@ -4,7 +4,7 @@ A part is registered once, with its scope. Checkpoints, rollbacks, skipped steps
 each save and restore the parts of one scope, and know none of them by name.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Flag, auto
@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import torch
 
-from thalweg.core.batches import clone
+from thalweg.core.batches import clone, cpu_copy
 from thalweg.core.seeding import RNGState, set_torch_state, torch_state
 
 RowFunction = Callable[[Any], Any]
@@ -21,9 +21,10 @@ Restore = Callable[[], None]
 
 
 class Stateful(Protocol):
-    """A part of the state. It may have two further methods:
+    """A part of the state. It may have three further methods:
 
     - `backup()` returns a function that restores the part, if that beats copying its `state_dict`.
+    - `restart_point()` does likewise, if loading an early state leaves traces of later steps.
     - `map_rows(function, state, registry)` applies `function` to each tensor in its `state` that
       FSDP divides by rows, and returns the new state.
     """
@@ -79,13 +80,11 @@ class StateRegistry:
 
     def backup(self) -> Restore:
         """Copy what a forward pass changes, and return the function that restores it."""
-        restores = [backup() for backup in self._backups]
+        return in_turn([backup() for backup in self._backups])
 
-        def restore() -> None:
-            for restore_part in restores:
-                restore_part()
-
-        return restore
+    def restart_point(self) -> Restore:
+        """Copy all parts to the CPU, and return the function that puts them back."""
+        return in_turn([_restart_point(part) for part, _ in self._parts.values()])
 
 
 class ForwardSnapshot:
@@ -137,6 +136,21 @@ class Unused:
         pass
 
 
-def _backup(part: Stateful) -> Restore:
-    saved = clone(part.state_dict())
-    return lambda: part.load_state_dict(clone(saved))
+def in_turn(restores: Sequence[Restore]) -> Restore:
+    """Return a function that calls each of these."""
+
+    def restore() -> None:
+        for restore_part in restores:
+            restore_part()
+
+    return restore
+
+
+def _restart_point(part: Stateful) -> Restore:
+    own: Callable[[], Restore] | None = getattr(part, "restart_point", None)
+    return own() if own else _backup(part, cpu_copy)
+
+
+def _backup(part: Stateful, copy: Callable[[Any], Any] = clone) -> Restore:
+    saved = copy(part.state_dict())
+    return lambda: part.load_state_dict(copy(saved))

@@ -8,9 +8,10 @@ from torch import nn
 from thalweg.core import models
 from thalweg.core.notices import warn
 from thalweg.engine import build
+from thalweg.engine.change_detection import Contents
 from thalweg.engine.optimizers import Optimizers
 from thalweg.engine.recipe import Recipe
-from thalweg.engine.state import Restore
+from thalweg.engine.state import Restore, in_turn
 
 
 class Unfreezing:
@@ -59,6 +60,10 @@ class Unfreezing:
                 parameter.requires_grad_(flag)
 
         return restore
+
+    def restart_point(self) -> Restore:
+        """Forget later unfreezing. `Optimizers` drops the optimizers that it has added."""
+        return in_turn([self.backup(), Contents([self._frozen, self._added]).restore])
 
     def _add(self, names: list[str]) -> None:
         unfrozen = [self._frozen.pop(name) for name in names]

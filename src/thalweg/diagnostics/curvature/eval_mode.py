@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from thalweg.core import models, modes
+from thalweg.core.backups import ModelBackup
 from thalweg.diagnostics.curvature.double_backward import NoCurvatureError, NotFiniteError
 from thalweg.diagnostics.mode_trial import ModeTrial
-from thalweg.diagnostics.model_state import ModelBackup, overriding
+from thalweg.diagnostics.model_state import overriding
 
 
 @contextmanager

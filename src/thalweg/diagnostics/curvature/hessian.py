@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from thalweg.core import models, modes
+from thalweg.core.backups import keeping_weights
 from thalweg.core.batches import sample_count, to_device
 from thalweg.core.checks import check_int, unknown
 from thalweg.core.objective import Loss, Objective
@@ -200,7 +201,7 @@ def hessian_of(
         (rng := objective.rng(model)).preserved(),
         modes.evaluating(aux),
         models.keeping_buffers(everything),
-        models.keeping_weights(model),  # which a layer may constrain as it runs
+        keeping_weights(model),  # which a layer may constrain as it runs
         twice_differentiable(everything),
     ):
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from thalweg.core import models, modes
+from thalweg.core.backups import ModelBackup, keeping_weights
 from thalweg.core.batches import clone, sample_count, to_device
 from thalweg.core.objective import Objective
 from thalweg.core.torch_compat import BatchNorm
 from thalweg.diagnostics.landscape.point_results import weighted_means
 from thalweg.diagnostics.mode_trial import ModeTrial
-from thalweg.diagnostics.model_state import ModelBackup
 from thalweg.runs.snapshots import snapshot_of
 
 Scalars = dict[str, Tensor]  # of one batch, with its "weight"
@@ -48,7 +48,7 @@ class EagerLoss:
         with (
             self._rng.preserved(),
             modes.evaluating(self._aux),
-            models.keeping_weights(self.model),
+            keeping_weights(self.model),
             torch.autocast(self.device.type, enabled=False),  # `precision` alone decides
             self._exits,
         ):

@@ -12,6 +12,8 @@ from thalweg.core import torch_compat
 from thalweg.core.batches import tensors
 from thalweg.core.notices import logger
 from thalweg.core.objective import Objective
+from thalweg.engine.change_detection import Contents
+from thalweg.engine.state import Restore
 
 
 class _Intercepted(BaseException):
@@ -89,6 +91,10 @@ class LossCompiler:
         # The trial pass's shapes win, since another number of ranks splits batches differently.
         self._shapes = self._shapes or state["shapes"]
         self._has_run, self._failed_earlier = state["has_run"], state["has_failed"]
+
+    def restart_point(self) -> Restore:
+        """Forget later fallbacks, and the graphs that count towards torch's limit."""
+        return Contents([vars(self)]).restore
 
     def _fits(self, batch: Any) -> bool:
         if (shapes := _shapes_of(batch)) != self._shapes and not self._has_met_other_shapes:

@@ -64,6 +64,9 @@ class Strategy(Protocol):
     def zero_grad(self) -> None:
         """Drop the gradients, so that a parameter that gets none is not updated."""
 
+    def abandon(self) -> None:
+        """Drop the gradients, and forget a step that an error has cut short."""
+
     def loss(self, batches: Sequence[Any]) -> float:
         """Return the weighted mean loss, without a gradient."""
 

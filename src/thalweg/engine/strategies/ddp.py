@@ -122,6 +122,10 @@ class UserDDP(DDP):
             self.backward(self._synced_forward(PaddingBatch(clone(batch))))
         self.zero_grad()
 
+    def abandon(self) -> None:
+        self.zero_grad()
+        self._is_new = True  # the next step begins with `discard`
+
     def _wrap(self) -> DistributedDataParallel:
         return next(m for m in self.model.modules() if isinstance(m, DistributedDataParallel))
 

@@ -105,6 +105,10 @@ class Distributed(SingleDevice):
         self._unscale()
         return scores
 
+    def abandon(self) -> None:
+        self.zero_grad()
+        self._reset()
+
     def loss(self, batches: Sequence[Any]) -> float:
         with self._synced_batch_norm():
             return super().loss(batches)

@@ -38,6 +38,10 @@ class FSDP(Distributed):
         super().backward(score, share)
         self._shards.take_gradients(set().union(*self.ranks.gather(used)))
 
+    def abandon(self) -> None:
+        self.zero_grad()
+        self._shards.abandon()
+
     def external_params(self, score: Score) -> set[Tensor]:
         return self._shards.external_among(parameters_behind(score.loss))
 

@@ -89,6 +89,12 @@ class ShardedModel:
         for local, sharded in self._pairs:  # FSDP may move its rows at its first pass
             local.data = sharded.detach().to_local()
 
+    def abandon(self) -> None:
+        """Forget a pass that an error has cut short."""
+        self._units[-1].reset_iter_state()
+        self.computing.zero_grad()
+        self.release()
+
     def take_gradients(self, used: set[int]) -> None:
         """Add the rows that a backward pass has averaged to the local parameters' gradients.
 

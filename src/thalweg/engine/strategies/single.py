@@ -50,6 +50,9 @@ class SingleDevice(Strategy):
         for parameter in self._parameters:
             parameter.grad = None
 
+    def abandon(self) -> None:
+        self.zero_grad()
+
     def loss(self, batches: Sequence[Any]) -> float:
         with torch.no_grad(), self._precision:
             return mean_loss(gathered([*map(self.forward, batches)], self.ranks.gather))
