@@ -91,6 +91,11 @@ class BatchSource(ABC):
             self._is_settled = True
             self._detect_sharding()
 
+    @property
+    def trusts_state(self) -> bool:
+        """Whether it goes on from the dataset's own `state_dict`."""
+        return False
+
     def replays(self, epoch: int, start: int) -> bool:
         """Tell whether starting at this position would load and discard the batches before it."""
         return start > 0

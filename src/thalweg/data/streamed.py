@@ -50,6 +50,10 @@ class StreamedSource(BatchSource):
         self._latest: data.DataLoader[Any] | None = None
         self._exhausted: int | None = None  # the epoch at whose end the live datasets stand
 
+    @property
+    def trusts_state(self) -> bool:
+        return self._initial is not None
+
     def replays(self, epoch: int, start: int) -> bool:
         return start > 0 and self._progress is None
 

@@ -1,8 +1,10 @@
 """Choosing the device."""
 
 import os
+import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from itertools import zip_longest
 
 import torch
@@ -75,6 +77,13 @@ def describe(device: torch.device) -> str:
     if device.type == "cpu":
         return f"cpu ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
     return device.type
+
+
+@cache
+def processor() -> str:
+    """Name the CPU's model, whose kernels may round unlike another's. Failing that, the host."""
+    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    return str(capabilities.get("cpu_name") or platform.node())
 
 
 def _available() -> list[torch.device]:

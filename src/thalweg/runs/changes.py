@@ -1,13 +1,13 @@
 """How a job differs from a run: said when a new run starts, recorded when one is taken over."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from thalweg.core.notices import logger, warn
 from thalweg.runs import identity
 from thalweg.runs.directory import RunDirectory
-from thalweg.runs.lookup import first_losses_agree, holds_last_weights, records_in
+from thalweg.runs.lookup import first_losses, first_losses_agree, holds_last_weights, records_in
 from thalweg.runs.part_names import FROZEN, worth_naming
 from thalweg.runs.record import Record
 
@@ -32,15 +32,21 @@ _STRUCTURAL = {FROZEN, "val"} | {
 }
 
 
-def announce(folder: Path, job: Record, *, instance: bool, unseeded: bool) -> None:
+def announce(
+    folder: Path, job: Record, refusals: Mapping[Path, str], *, instance: bool, unseeded: bool
+) -> None:
     """Say that a new run starts, and how it differs from the nearest one that is related.
 
     Args:
+        refusals: How the runs that were examined have turned out to differ.
         instance: The model was built by the user, not under the recipe's seed.
         unseeded: This process has drawn random numbers that the next would not repeat.
     """
     related = [run for run in records_in(folder.parent) if _is_related(run[1], job)]
-    if not related:
+    if refusals:
+        other, reason = next(iter(refusals.items()))
+        logger.info(f"New run {folder}. It differs from {other.name} in {reason}.")
+    elif not related:
         logger.info(f"New run {folder}.")
     else:
         other, nearest = max(related, key=lambda run: _nearness(run[1], job))
@@ -74,8 +80,8 @@ def between(record: Record, job: Record) -> dict[str, str]:
     changed = identity.differences(record.fingerprint, job.fingerprint)
     if holds_last_weights(record, job):  # the very model that the run was training
         changed.pop(identity.WEIGHTS, None)
-    elif not changed and not first_losses_agree(record, job):
-        changed["first loss"] = _first_losses(record, job)
+    elif not changed and not first_losses_agree(record.first_loss, job):
+        changed["first loss"] = first_losses(record, job)
     if record.name != job.name:
         changed["name"] = f"name ({record.name!r} -> {job.name!r})"
     return changed
@@ -108,7 +114,13 @@ def take_over(
             f"{run} has made all {steps[-1]} steps, so it would show {_listed(unused)} without "
             "having trained with that. Give it more epochs or steps, or name no run to resume."
         )
-    taken = dataclasses.replace(job, starts=record.starts, nondeterministic=record.nondeterministic)
+    taken = dataclasses.replace(
+        job,
+        starts=record.starts,
+        nondeterministic=record.nondeterministic,
+        verified=record.verified,
+        evidence=job.evidence and job.evidence | {"since": steps[-1]},
+    )
     if holds_last_weights(record, job):  # which say nothing of how the job starts
         initial = {identity.WEIGHTS: record.fingerprint[identity.WEIGHTS]}
         taken.fingerprint = job.fingerprint | initial
@@ -139,13 +151,7 @@ def _reason(changed: dict[str, str], nearest: Record, job: Record) -> str:
     if changed:
         names = worth_naming(changed, (nearest.parameters, job.parameters))
         return _listed(changed[name] for name in names)
-    if nearest.name != job.name:
-        return "its name"
-    return f"{_first_losses(nearest, job)}, though not in its fingerprint"
-
-
-def _first_losses(record: Record, job: Record) -> str:
-    return f"the first batch's loss ({record.first_loss['loss']} -> {job.first_loss['loss']})"
+    return "its name" if nearest.name != job.name else "nothing that its fingerprint shows"
 
 
 def _listed(texts: Iterable[str]) -> str:

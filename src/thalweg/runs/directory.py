@@ -28,6 +28,8 @@ class RunDirectory:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.snapshots = SnapshotFiles(path / "snapshots")
         self.metrics = path / "metrics.jsonl"
+        self.digests = path / "digests.bin"
+        self.inputs = path / "inputs.jsonl"
         self.layers = path / "layers.safetensors"
         self.diagnostics = path / "diagnostics"
         self.report = path / "report.html"
@@ -37,6 +39,12 @@ class RunDirectory:
     def record(self) -> Record | None:
         """Read `run.json`, if there is one yet."""
         return Record.read(self.path) if (self.path / FILE).is_file() else None
+
+    def last_step(self, record: Record) -> int:
+        """Return the step that the run has ended at, or would go on from."""
+        if record.status == "finished" and record.evidence:
+            return int(record.evidence["steps"])
+        return max(self.checkpoints.steps(), default=0)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

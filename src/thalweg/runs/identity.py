@@ -10,6 +10,7 @@ import uuid
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from torch import nn
@@ -18,37 +19,44 @@ from torch.utils.data import BatchSampler, DataLoader
 from thalweg.core import models
 from thalweg.core.fingerprint import (
     DIGEST,
+    Fingerprint,
     Paths,
     Reader,
     UnfingerprintableError,
+    Usage,
     fingerprint,
     outline_of,
 )
 from thalweg.data.sampler_order import index_sampler
-from thalweg.runs.data_files import DataFiles
+from thalweg.runs.file_hashing import stamp_of
 from thalweg.runs.part_names import FROZEN
+from thalweg.runs.survey import Survey
 
 WEIGHTS = "initial weights"
+CODE_PARTS = ("model", "loss")
+DATA_PARTS = ("dataset", "collate_fn", "sampler", "loader")
 
 Parts = dict[str, str]
 
 _SHORT = 60
 # Training fills caches and sets flags in the user's objects. For a later job in this process, as
 # in a notebook, the digest that an object was left with stands for the one that it came with.
-_MUTATED: dict[int, tuple[str, str]] = {}
+_MUTATED: dict[tuple[int, bool], tuple[str, Fingerprint]] = {}
 
 
 class Shown(dict[str, Any]):
     """An entry of `config` that is stored and shown, but is no part of the identity."""
 
 
-def setting_parts(recipe: Mapping[str, Any], config: Mapping[str, Any]) -> Parts:
+def setting_parts(
+    recipe: Mapping[str, Any], config: Mapping[str, Any], *, format_1: bool = False
+) -> Parts:
     """Return a part for each setting."""
     settings = {f"recipe.{name}": value for name, value in recipe.items()}
     settings |= {
         f"config.{name}": value for name, value in config.items() if type(value) is not Shown
     }
-    return {name: _spelled(value, name) for name, value in settings.items()}
+    return {name: _spelled(value, name, format_1) for name, value in settings.items()}
 
 
 class Objects:
@@ -56,15 +64,29 @@ class Objects:
 
     Args:
         val: The validation data if it steers training, else None.
+        format_1: Take the digests by which runs without evidence are found.
+
+    Attributes:
+        objects: By the name of their part.
+        paths: The texts that could name files, for format 1.
+        were_used: An earlier job of this process has changed some of them.
     """
 
-    def __init__(self, model: nn.Module, loss: object, train: DataLoader[Any], val: object) -> None:
-        self._model, self._dataset = model, train.dataset
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: object,
+        train: DataLoader[Any],
+        val: object,
+        *,
+        format_1: bool = False,
+    ) -> None:
+        self._model, self._dataset, self._format_1 = model, train.dataset, format_1
         self._batching, sampler = {}, index_sampler(train)
         if type(sampler) is BatchSampler:
             self._batching = {n: repr(getattr(sampler, n)) for n in ("batch_size", "drop_last")}
             sampler = sampler.sampler
-        self._objects = {
+        self.objects = {
             "model": models.unwrap(model),
             "loss": loss,
             "dataset": train.dataset,
@@ -72,58 +94,63 @@ class Objects:
             "sampler": sampler,
         }
         if type(train) is not DataLoader:
-            self._objects["loader"] = train
+            self.objects["loader"] = train
         if val is not None:
-            self._objects["val"] = val
-        self._arrived: Parts = {}
+            self.objects["val"] = val
+        self.paths, self.were_used = Paths(), False
+        self._arrived: dict[str, Fingerprint] = {}
         self._outlines: Parts = {}
-        self._paths = Paths()
         self._reader = Reader()
 
     def digest_data(self) -> None:
         """Digest the data's parts now, before reading from it fills caches or moves counters."""
-        self._digest_parts([part for part in self._objects if part not in ("model", "loss")])
+        self._digest_parts([part for part in self.objects if part not in CODE_PARTS])
 
-    def parts(self) -> tuple[Parts, Paths]:
-        """Return the parts, and the paths in the data."""
-        self._digest_parts([part for part in self._objects if part not in self._arrived])
-        arrived = {part: self._arrived[part] for part in self._objects}
+    def parts(self) -> Parts:
+        """Return the digest or the value of each part."""
+        self._digest_parts([part for part in self.objects if part not in self._arrived])
+        arrived = {part: self._arrived[part].digest for part in self.objects}
         trainable = [p.requires_grad for p in models.parameters_of(self._model).values()]
-        frozen = {FROZEN: fingerprint(trainable, "model").digest}
-        return self._batching | arrived | frozen, self._paths
+        frozen = {FROZEN: fingerprint(trainable, "model", format_1=True).digest}
+        return self._batching | arrived | frozen
 
-    def key_of(self, val: object) -> str:
-        """Return the `cache_key` of data, without reading again what it shares with the job."""
-        return cache_key(val, self._reader)
+    def content(self) -> str:
+        """Digest the training data's tensors and large collections, without any code."""
+        return run_key({n: found.content for n, found in self._arrived.items() if n in DATA_PARTS})
+
+    def mapped(self) -> dict[str, list[str]]:
+        """Return the files whose content the parts leave out, by who reads them."""
+        listed = [(name, path) for name, found in self._arrived.items() for path in found.mapped]
+        return {
+            "data": [path for name, path in listed if name in DATA_PARTS],
+            "step": [path for name, path in listed if name not in DATA_PARTS],
+        }
+
+    def key_of(self, val: object) -> tuple[str, list[str]]:
+        """Digest validation data, and list the files left out. What it shares is not read again."""
+        try:
+            usage = Usage({"val": val})
+            found = fingerprint(val, "val", reader=self._reader, usage=usage, map_files=True)
+        except UnfingerprintableError:
+            return uuid.uuid4().hex, []  # matches nothing, since it may have changed
+        return fingerprint((found.digest, {}), "val").digest, found.mapped
 
     def record_mutations(self) -> None:
         """Note what the job has done to the objects since `parts`, for as long as each lives."""
-        if self._arrived.keys() != self._objects.keys():
+        if self._arrived.keys() != self.objects.keys():
             return
         with suppress(UnfingerprintableError):  # the next job will say so, if there is one
-            known = self._known()
-            for part, value in self._objects.items():
-                if outline_of(value, part, known=known) == self._outlines[part]:
+            for part, value in self.objects.items():
+                if outline_of(value, part, **self._options(part)) == self._outlines[part]:
                     continue
-                digest = fingerprint(value, part, known=known, reader=self._reader).digest
+                digest = fingerprint(value, part, reader=self._reader, **self._options(part)).digest
                 with suppress(TypeError):  # a list has no weak references
-                    if digest != self._arrived[part]:
-                        weakref.finalize(value, _MUTATED.pop, id(value), None)
-                        _MUTATED[id(value)] = digest, self._arrived[part]
+                    if digest != self._arrived[part].digest:
+                        key = id(value), self._format_1
+                        weakref.finalize(value, _MUTATED.pop, key, None)
+                        _MUTATED[key] = digest, self._arrived[part]
 
-    def _digest_parts(self, parts: Iterable[str]) -> None:
-        known = self._known()
-        for part in parts:
-            name = f"train.{part}" if part in ("dataset", "collate_fn", "sampler") else part
-            found = fingerprint(self._objects[part], name, known=known, reader=self._reader)
-            left_with, came_with = _MUTATED.get(id(self._objects[part]), ("", ""))
-            self._arrived[part] = came_with if found.digest == left_with else found.digest
-            self._outlines[part] = found.outline
-            if part in ("dataset", "collate_fn", "val"):
-                self._paths.files += found.paths.files
-                self._paths.folders += found.paths.folders
-
-    def _known(self) -> dict[int, str]:
+    def known(self) -> dict[int, str]:
         """Label the objects that count in a part of their own, and in no other."""
         model, stored = self._model, models.weights_of(self._model)
         weights = models.parameters_of(model) | models.buffers_of(model)
@@ -131,19 +158,42 @@ class Objects:
         wholes = {id(model): "model", id(models.unwrap(model)): "model"}
         return known | wholes | {id(self._dataset): "dataset"}
 
+    def _digest_parts(self, parts: Iterable[str]) -> None:
+        for part in parts:
+            name = f"train.{part}" if part in ("dataset", "collate_fn", "sampler") else part
+            value = self.objects[part]
+            found = fingerprint(value, name, reader=self._reader, **self._options(part))
+            left_with, came_with = _MUTATED.get((id(value), self._format_1), ("", found))
+            self._arrived[part] = came_with if found.digest == left_with else found
+            self.were_used |= found.digest == left_with and part in DATA_PARTS
+            self._outlines[part] = found.outline
+            if part in ("dataset", "collate_fn", "val"):
+                self.paths.files += found.paths.files
+                self.paths.folders += found.paths.folders
 
-def cache_key(inputs: Any, reader: Reader | None = None) -> str:
+    def _options(self, part: str) -> dict[str, Any]:
+        if self._format_1:
+            return {"known": self.known(), "format_1": True}
+        return {"known": self.known(), "usage": self._usage, "map_files": part not in CODE_PARTS}
+
+    @cached_property
+    def _usage(self) -> Usage:
+        return Usage(self.objects, self.known())
+
+
+def cache_key(inputs: Any) -> str:
     """Digest the inputs of a result that can always be computed again, with the files they name."""
     try:
-        found = fingerprint(inputs, "inputs", reader=reader)
+        found = fingerprint(inputs, "inputs")
     except UnfingerprintableError:
         return uuid.uuid4().hex  # matches nothing, since they may have changed
-    return fingerprint((found.digest, DataFiles(found.paths).parts()), "inputs").digest
+    stamps = {path: stamp_of(path) for _, path in Survey(inputs, {}).files()}
+    return fingerprint((found.digest, stamps), "inputs").digest
 
 
 def weights_digest(model: nn.Module) -> str:
     """Digest the values of the model's parameters and buffers."""
-    return fingerprint(models.weights_of(model), "model.state_dict()").digest
+    return fingerprint(models.weights_of(model), "model.state_dict()", format_1=True).digest
 
 
 def run_key(parts: Mapping[str, str]) -> str:
@@ -162,10 +212,10 @@ def differences(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str
     return described
 
 
-def _spelled(value: Any, name: str) -> str:
+def _spelled(value: Any, name: str, format_1: bool) -> str:
     """Spell out a setting that is short and plain, so that a difference can show it."""
     short = _is_plain(value) and len(repr(value)) <= _SHORT
-    return repr(value) if short else fingerprint(value, name).digest
+    return repr(value) if short else fingerprint(value, name, format_1=format_1).digest
 
 
 def _is_plain(value: Any) -> bool:

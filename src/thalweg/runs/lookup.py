@@ -5,16 +5,19 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
 from thalweg.core.checks import unknown
+from thalweg.core.fingerprint import DIGEST
 from thalweg.core.notices import warn
 from thalweg.runs import identity
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.record import FILE, Record
+
+Found = tuple[Path, Record]
 
 _LONGEST_NAME = 48
 _MOST_REMEMBERED = 4096  # records
@@ -43,22 +46,39 @@ def named(root: Path, run: str | os.PathLike[str]) -> Path:
     raise unknown("run to resume", os.fspath(run), ids)
 
 
-def locate(root: Path, job: Record, measure_again: Callable[[], float]) -> Path:
-    """Return the folder of the job's run that was started last, or else the one to make.
+def has_format_1_run(root: Path, name: str | None, settings: Mapping[str, str]) -> bool:
+    """Tell whether a run without evidence has this name and these parts, and so may be a job's."""
+    old = (record for _, record in records_in(root) if record.evidence is None)
+    return any(r.name == name and settings.items() <= r.fingerprint.items() for r in old)
 
-    A run is the job's if the fingerprints agree, and the first batch's loss does too. That is a
-    second guard, for whatever the fingerprint cannot see.
+
+def candidates(root: Path, job: Record, format_1: Record | None) -> tuple[list[Found], list[Found]]:
+    """Return the runs with the job's fingerprint, and those that differ only in their code.
+
+    Each list starts with the run that was started last.
+
+    Args:
+        format_1: The job's record for runs without evidence.
     """
-    own = _numbered(root, job)
-    for folder in own.values():
-        RunDirectory(folder).record()  # raises if it is unreadable, rather than train again
+    for record in filter(None, (job, format_1)):
+        for folder in _numbered(root, record).values():
+            RunDirectory(folder).record()  # raises if it is unreadable, rather than train again
+    own, others = [], []
     # All are searched, since a run that was renamed or continued on purpose bears another name.
-    alike = {folder: record for folder, record in records_in(root) if _is_alike(record, job)}
-    for folder in sorted(alike, key=lambda f: (alike[f].last_started, f), reverse=True):
-        record = alike[folder]
-        if _was_left_with(folder, record, job) or _is_same_job(record, job, measure_again):
-            return folder
-    for folder in (folder for folder in own.values() if folder not in alike):
+    named = (run for run in records_in(root) if run[1].name == job.name)
+    for folder, record in sorted(named, key=lambda r: (r[1].last_started, r[0]), reverse=True):
+        described = job if record.evidence else format_1
+        if described and _is_own(folder, record, described):
+            own.append((folder, record))
+        elif record.evidence and _differs_only_in_code(record, job):
+            others.append((folder, record))
+    return own, others
+
+
+def new_folder(root: Path, job: Record, refused: Container[Path]) -> Path:
+    """Return the folder for a job that has no run yet."""
+    own = _numbered(root, job)
+    for folder in (folder for folder in own.values() if folder not in refused):
         held = {path.name for path in folder.glob("[!.]*")}
         if not held:
             return folder  # being made by another process, or killed before its first step
@@ -66,7 +86,7 @@ def locate(root: Path, job: Record, measure_again: Callable[[], float]) -> Path:
             warn(
                 f"{folder} has lost its {FILE}, so it is left as it is. Restore it to go on there."
             )
-        elif _is_same_job(Record.read(folder), job, measure_again):
+        elif (record := Record.read(folder)).evidence and _is_own(folder, record, job):
             return folder  # another process has made it just now
     return _folder(root, job, max(own, default=0) + 1)
 
@@ -80,7 +100,7 @@ def make_fresh(root: Path, job: Record) -> Path:
             return folder
 
 
-def records_in(root: Path) -> Iterator[tuple[Path, Record]]:
+def records_in(root: Path) -> Iterator[Found]:
     """Yield the runs under `root` that can be read. Another's damage must not stop this one.
 
     The records are shared between calls, so they must not be changed.
@@ -93,7 +113,7 @@ def records_in(root: Path) -> Iterator[tuple[Path, Record]]:
 
 
 @lru_cache(maxsize=_MOST_REMEMBERED)
-def _run_in(root: Path, name: str, version: object) -> tuple[Path, Record]:
+def _run_in(root: Path, name: str, version: object) -> Found:
     """Read each version of a record once, since every experiment of a sweep looks at them all."""
     return root / name, Record.read(root / name)
 
@@ -103,46 +123,48 @@ def holds_last_weights(record: Record, job: Record) -> bool:
     return (record.weights or {}).get("fingerprint") == job.fingerprint[identity.WEIGHTS]
 
 
-def first_losses_agree(record: Record, job: Record) -> bool:
+def first_losses_agree(measured: Mapping[str, str], job: Record) -> bool:
     """Tell whether the first batch's losses agree. Across platforms, whose RNGs differ, they do."""
-    stored = record.first_loss
-    return stored["platform"] != job.first_loss["platform"] or _agree(stored, job)
-
-
-def _is_alike(record: Record, job: Record) -> bool:
-    """Tell whether the name and the fingerprint agree, but perhaps for the initial weights."""
-    weights = {identity.WEIGHTS: job.fingerprint[identity.WEIGHTS]}
-    return record.name == job.name and record.fingerprint | weights == job.fingerprint
-
-
-def _was_left_with(folder: Path, record: Record, job: Record) -> bool:
-    """Tell whether the model holds an interrupted run's weights, as when a cell is run again."""
-    stopped = record.status != "finished" and holds_last_weights(record, job)
-    has_moved = record.fingerprint != job.fingerprint
-    return stopped and has_moved and bool(RunDirectory(folder).checkpoints.steps())
-
-
-def _is_same_job(record: Record, job: Record, measure_again: Callable[[], float]) -> bool:
-    if (record.name, record.fingerprint) != (job.name, job.fingerprint):
-        return False
-    if first_losses_agree(record, job):
+    own = job.first_loss
+    if measured["platform"] != own["platform"] or measured["loss"] == own["loss"]:
         return True
-    if _agree(job.first_loss | {"loss": str(measure_again())}, job):
+    is_same_device = measured["device"] == own["device"]
+    if is_same_device and "exact_on" in own and measured.get("exact_on") == own["exact_on"]:
         return False
-    warn(
-        "The first batch's loss changes each time that it is measured, so the data, model or loss "
-        "has randomness that Thalweg cannot seed (a clock, or `default_rng()` without a seed). "
-        "The job's run is used, but a resumed run will not repeat its bits."
-    )
-    return True
+    tolerance = 1e-2 if job.recipe["precision"] != "fp32" else 1e-5 if is_same_device else 1e-4
+    return math.isclose(float(measured["loss"]), float(own["loss"]), rel_tol=tolerance)
 
 
-def _agree(measured: dict[str, str], job: Record) -> bool:
-    first, second = float(measured["loss"]), float(job.first_loss["loss"])
-    tolerance = 1e-5 if measured["device"] == job.first_loss["device"] else 1e-4
-    if job.recipe["precision"] != "fp32":
-        tolerance = 1e-2
-    return math.isclose(first, second, rel_tol=tolerance) or str(first) == str(second)
+def first_losses(record: Record, job: Record) -> str:
+    """Describe how the first batch's losses differ."""
+    return f"the first batch's loss ({record.first_loss['loss']} -> {job.first_loss['loss']})"
+
+
+def _is_own(folder: Path, record: Record, job: Record) -> bool:
+    """Tell whether the fingerprints agree, or would but for the steps that the model has made.
+
+    A model holds an interrupted run's weights when a notebook's cell is run again.
+    """
+    weights = {identity.WEIGHTS: job.fingerprint[identity.WEIGHTS]}
+    if record.name != job.name or record.fingerprint | weights != job.fingerprint:
+        return False
+    was_left = record.status != "finished" and holds_last_weights(record, job)
+    is_same = record.fingerprint == job.fingerprint
+    return is_same or (was_left and bool(RunDirectory(folder).checkpoints.steps()))
+
+
+def _differs_only_in_code(record: Record, job: Record) -> bool:
+    """Tell whether the settings and the weights agree, and the first loss to its last bit."""
+
+    def is_code(part: str) -> bool:
+        values = record.fingerprint.get(part, ""), job.fingerprint.get(part, "")
+        if part.startswith("recipe."):  # such as a schedule of the user's own
+            return all(value.startswith(DIGEST) for value in values) and has_same_recipe
+        return part in (*identity.CODE_PARTS, *identity.DATA_PARTS, "val") and all(values)
+
+    has_same_recipe = record.recipe | {"compile": None} == job.recipe | {"compile": None}
+    differing = identity.differences(record.fingerprint, job.fingerprint)
+    return record.first_loss["loss"] == job.first_loss["loss"] and all(map(is_code, differing))
 
 
 def _numbered(root: Path, job: Record) -> dict[int, Path]:

@@ -24,6 +24,8 @@ FORMAT = 1
 FILE = "run.json"
 
 _STATUSES = ("running", "interrupted", "failed", "finished")
+_EVIDENCE = {"since", "steps", "inputs_size", "mapped", "blind_spot"}
+_EVIDENCE |= {"content", "hooks", "workers", "sources"}
 
 
 @dataclass(kw_only=True)
@@ -45,6 +47,10 @@ class Record:
         weights: The fingerprint of the weights that it ended or stopped with, and once finished
             their file's checksum.
         nondeterministic: The operations and settings that keep the run from being exact.
+        evidence: What is compared besides the fingerprint. None for a run of an earlier release.
+        verified: For each time that steps were made again to check a job that differed: the
+            "changes", the "step" that the run was at, the intervals "repeated", and whether that
+            was "complete".
     """
 
     name: str | None
@@ -65,6 +71,8 @@ class Record:
     val: str | None = None
     weights: dict[str, str] | None = None
     nondeterministic: list[str] = field(default_factory=list)
+    evidence: dict[str, Any] | None = None
+    verified: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def last_started(self) -> str:
@@ -100,7 +108,8 @@ class Record:
             record.status in _STATUSES
             and all(isinstance(table, dict) for table in tables)
             and all(isinstance(part, str) for part in record.fingerprint.values())
-            and all(isinstance(start["time"], str) for start in record.starts)
+            and all(isinstance(entry["time"], str) for entry in (*record.starts, *record.verified))
+            and (record.evidence is None or record.evidence.keys() >= _EVIDENCE)
         ):
             raise ValueError("its entries are not those of a run")
         return record
@@ -122,11 +131,16 @@ def model_name(model: nn.Module, factory: str | None) -> str:
     return factory if factory and is_container else kind.__name__
 
 
+def now() -> str:
+    """Return the time, as text that sorts."""
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
 def start_at(step: int, device: str) -> dict[str, Any]:
     """Describe this process, for `Record.starts`."""
     return {
         "step": step,
-        "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+        "time": now(),
         "host": platform.node(),
         "pid": os.getpid(),
         "device": device,

@@ -10,7 +10,7 @@ from thalweg.runs.sharded_rows import ROWS_KEY
 from thalweg.runs.writer import BackgroundWriter
 from thalweg.training.checkpoint_schedule import CheckpointSchedule
 from thalweg.training.job import Job
-from thalweg.training.position import Position
+from thalweg.training.loop import Loop
 
 
 class Checkpointer:
@@ -34,17 +34,11 @@ class Checkpointer:
         self._writer, self._before_save, self._flush = writer, before_save, flush
         self._saved_step, self._is_due = 0, False
 
-    def resume(self) -> None:
+    def resume(self, loop: Loop) -> None:
         """Load the newest good checkpoint, if there is one."""
-        job = self._job
-        if (step := job.rank_zero.run(self._checkpoints.newest_good)) is None:
-            return
-        state = self._checkpoints.read(step, job.ranks, whole=not job.shards)
-        Position(**state["position"]).check(state["steps"], job.recipe, job.source.length)
-        if job.shards:
-            state = job.engine.state.map_rows(job.shards.own_rows, state)
-        job.engine.state.load_state_dict(state)
-        self._saved_step = job.engine.steps
+        if (step := self._job.rank_zero.run(self._checkpoints.newest_good)) is not None:
+            loop.load(self._checkpoints, step)
+            self._saved_step = self._job.engine.steps
 
     def wants(self, step: int) -> bool:
         """Tell whether a checkpoint may follow this step, which is yet to be finished."""

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,29 +13,34 @@ from torch.utils.data import DataLoader
 
 from thalweg.core import models
 from thalweg.core.checks import check_bool
+from thalweg.core.fingerprint import UnfingerprintableError
 from thalweg.core.notices import logger, warn
 from thalweg.core.objective import Loss
 from thalweg.core.probes import Probe, checked_probes
 from thalweg.core.seeding import has_drawn_unseeded
 from thalweg.data.eval_data import Data
 from thalweg.data.indexed import IndexedSource
-from thalweg.engine.recipe import Recipe, require_recipe
+from thalweg.engine.recipe import Recipe, identity_of, require_recipe
 from thalweg.engine.strategies.selection import check_shardable
 from thalweg.parallel.context import ALONE, DistContext, current_context, single_process
 from thalweg.parallel.devices import Devices
 from thalweg.parallel.launch import launch
 from thalweg.parallel.process_group import is_a_rank, local_size
-from thalweg.runs import changes, lookup
+from thalweg.runs import changes, identity, lookup
 from thalweg.runs.directory import RunDirectory
-from thalweg.runs.record import Record, factory_name
+from thalweg.runs.record import FILE, Record, factory_name
 from thalweg.runs.run import Run, RunSource
 from thalweg.runs.snapshots import Snapshots
 from thalweg.runs.trackers.mirror import catch_up, checked_trackers, mirroring
 from thalweg.training.checkpoint_schedule import CheckpointSchedule
-from thalweg.training.claim import Claim, claim
+from thalweg.training.claim import Claim, OvertakenError, claim
+from thalweg.training.description import Description, describe
 from thalweg.training.job import Job
+from thalweg.training.loop import Loop
+from thalweg.training.matching import Match, Matcher
 from thalweg.training.observers import Observers
 from thalweg.training.options import FitOptions, Hook, check_labels, checked_hooks, chosen_run
+from thalweg.training.replay import Replay
 from thalweg.training.trainer import Trainer
 
 _FILE_SYSTEM_DELAY = 30.0  # seconds for a network file system to show what another machine made
@@ -109,7 +114,8 @@ def fit(
     require_recipe(recipe)
     check_labels(name, config)
     folder = Path(root).expanduser().absolute()
-    lookup.check_root(folder)
+    if not any(folder.glob(f"*/{FILE}")):  # a finished run needs no writing
+        lookup.check_root(folder)
     check_bool("deterministic", deterministic)
     if check_bool("shard", shard):
         check_shardable(recipe)
@@ -131,29 +137,23 @@ def fit(
     )
     module = models.build(model, recipe.seed)
     job = partial(Job, module, loss, train, recipe, val, shard=shard, deterministic=deterministic)
-    others = partial(_fit_on_rank, job, options.for_other_ranks())
-    return launch(_for_all_ranks(devices), partial(_fit_on_rank, job, options), others)
+    others = partial(_fit_on_rank, job, recipe, options.for_other_ranks())
+    return launch(_for_all_ranks(devices), partial(_fit_on_rank, job, recipe, options), others)
 
 
 def _fit_on_rank(
-    make_job: Callable[[DistContext], Job], options: FitOptions, ranks: DistContext
+    make_job: Callable[..., Job], recipe: Recipe, options: FitOptions, ranks: DistContext
 ) -> Run:
     """Find the job's run, and then skip it, resume it or start it."""
-    job = make_job(ranks)
+    job = make_job(
+        ranks, format_1=ranks.on_rank_zero(partial(_may_have_format_1_run, options, recipe))
+    )
     with job.running(), single_process(), ExitStack() as held:
         observers = Observers(job, options.snapshots, options.histograms, options.probes)
-        described = job.describe(options.name, options.config, options.factory)
-        _compare_ranks(job, described, options.is_copy)
-        claimed: Claim | None = None  # it stays None on the other ranks
-
-        def open_run() -> tuple[Path, bool]:
-            nonlocal claimed
-            directory = RunDirectory(_folder_for(job, options, described))
-            chosen = isinstance(options.resume, Path)
-            claimed = held.enter_context(claim(job, directory, described, chosen=chosen))
-            return directory.path, claimed is None
-
-        path, is_finished = job.rank_zero.run(open_run)
+        described = describe(job, options)
+        _compare_ranks(job, described.record, options.is_copy)
+        loop = Loop(job)
+        path, is_finished, claimed = _open_run(job, loop, described, options, held)
         directory = RunDirectory(path)
         if is_finished:
             if ranks.is_rank_zero:
@@ -161,31 +161,57 @@ def _fit_on_rank(
                 catch_up(path, options.trackers)
             return Run(path, job.model)
         _require_shared(path, ranks)
-        if claimed and claimed.is_new:
-            _announce(path, described, options)
-
-        trainer = Trainer(job, directory, claimed, options, observers)
+        trainer = Trainer(job, loop, directory, claimed, options, observers)
         with mirroring(path, options.trackers if ranks.is_rank_zero else ()):
             trainer.train()
     return Run(path, job.model, job.engine.steps - trainer.first_step)
 
 
-def _folder_for(job: Job, options: FitOptions, described: Record) -> Path:
+def _may_have_format_1_run(options: FitOptions, recipe: Recipe) -> bool:
     if isinstance(options.resume, Path):
-        return options.resume
-    if not options.resume:
-        return lookup.make_fresh(options.root, described)
-    return lookup.locate(
-        options.root, described, partial(job.rank_zero.call_on_all, job.first_loss)
-    )
+        return Record.read(options.resume).evidence is None
+    with suppress(UnfingerprintableError):  # which is raised again, once the job is checked
+        settings = identity.setting_parts(identity_of(recipe), options.config, format_1=True)
+        return options.resume and lookup.has_format_1_run(options.root, options.name, settings)
+    return False
 
 
-def _announce(path: Path, described: Record, options: FitOptions) -> None:
+def _open_run(
+    job: Job, loop: Loop, described: Description, options: FitOptions, held: ExitStack
+) -> tuple[Path, bool, Claim | None]:
+    """Return the run's folder, whether it is finished, and on rank 0 the claim to train it."""
+    replay = Replay(job, loop)
+    matcher, match, claimed = Matcher(job, replay, described), Match(options.root), None
+
+    def find() -> None:
+        nonlocal match
+        if isinstance(options.resume, Path):
+            match = matcher.choose(options.resume)
+        elif options.resume:
+            match = matcher.find(options.root)
+        else:
+            lookup.check_root(options.root)
+            match = Match(lookup.make_fresh(options.root, described.record))
+
+    def take() -> tuple[Path, bool]:
+        nonlocal claimed
+        claimed = held.enter_context(claim(job, described, match))
+        if claimed and claimed.is_new:
+            _announce(match.folder, described.record, matcher.refusals, options)
+        return match.folder, claimed is None
+
+    while True:
+        replay.rank_zero.run(find)
+        with suppress(OvertakenError):
+            return *job.rank_zero.run(take), claimed
+
+
+def _announce(path: Path, job: Record, refusals: Mapping[Path, str], options: FitOptions) -> None:
     if options.resume is False:
         logger.info(f"New run {path}, since a fresh one was asked for.")
     else:
         changes.announce(
-            path, described, instance=options.is_instance, unseeded=options.is_unseeded
+            path, job, refusals, instance=options.is_instance, unseeded=options.is_unseeded
         )
 
 

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,32 +13,33 @@ import torch
 from torch import nn
 
 from thalweg.core import models, modes
+from thalweg.core.access_log import Access, AccessLog
 from thalweg.core.batches import to_device
-from thalweg.core.fingerprint import generators_in
+from thalweg.core.fingerprint import UnfingerprintableError, generators_in
 from thalweg.core.losses import LOSSES
 from thalweg.core.notices import logger
 from thalweg.core.objective import Loss, Objective
 from thalweg.core.seeding import RNGState
-from thalweg.core.settings import fields_of
-from thalweg.core.thinned import thinning_of
 from thalweg.core.torch_compat import BatchNorm
 from thalweg.data.batch_source import Watch
 from thalweg.data.eval_data import Data, EvalData
 from thalweg.data.selection import batch_source_for
 from thalweg.engine.determinism import Determinism
 from thalweg.engine.queued import QueuedEngine
-from thalweg.engine.recipe import Recipe, identity_of
+from thalweg.engine.recipe import Recipe
+from thalweg.engine.result import StepResult
 from thalweg.engine.strategies.sharded_model import ShardedModel
 from thalweg.parallel import devices
 from thalweg.parallel.context import DistContext
 from thalweg.parallel.rank_zero import RankZero
 from thalweg.runs import identity
-from thalweg.runs.data_files import DataFiles
 from thalweg.runs.directory import RunDirectory
-from thalweg.runs.record import Record, model_name, plain
+from thalweg.runs.identity import DATA_PARTS
+from thalweg.runs.inputs import Reader
 from thalweg.training.best_tracker import BestTracker
 from thalweg.training.evaluation import Evaluator
 from thalweg.training.unstored_state import UnstoredState
+from thalweg.training.user_state import UserState
 
 _HOW_LOSSES_ARE_CALLED = (
     "Thalweg was trying the loss on the first batch. It calls a function as loss(model, batch); "
@@ -55,6 +56,9 @@ class Job:
     Attributes:
         model: The user's own. If it is sharded, it is current only after `collect`.
         rank_zero: For what rank 0 does on behalf of all.
+        format_1_identity: For finding a run without evidence, if `format_1` asks for it.
+        hooks: Those of the user's hooks that can change the job, and so belong to it.
+        step_log: Observes the model, the loss and those hooks.
     """
 
     engine: QueuedEngine
@@ -72,6 +76,7 @@ class Job:
         *,
         shard: bool,
         deterministic: bool,
+        format_1: bool = False,
     ) -> None:
         self.model, self.recipe, self.ranks = model, recipe, ranks
         self.rank_zero = RankZero(ranks, self)
@@ -88,9 +93,9 @@ class Job:
         normalises = any(isinstance(module, BatchNorm) for module in model.modules())
         least = 2 if normalises and not recipe.sync_batch_norm else 1
         self.source = batch_source_for(
-            train, seed=recipe.seed, name="train", ranks=ranks, least=least
+            train, seed=recipe.seed, name="train", ranks=ranks, least=least, observe=True
         )
-        self._val = None if val is None else EvalData(val, name="val", ranks=ranks)
+        self._val = None if val is None else EvalData(val, name="val", ranks=ranks, observe=True)
         if self._val is not None:
             self._val.warn_of_dropped_samples()
         if isinstance(loss, nn.Module):
@@ -99,11 +104,16 @@ class Job:
         self.rng = RNGState(self.device, generators_in((model, self._objective.loss)))
         self.best_tracker = BestTracker(recipe)
         self.val_key: str | None = None
-        follows_val = recipe.early_stopping or recipe.keep_best
-        loss_with_code = LOSSES.with_code(self._objective.loss)
-        self._identity = identity.Objects(
-            model, loss_with_code, train, val if follows_val else None
+        self.follows_val = bool(recipe.early_stopping or recipe.keep_best)
+        objects = model, LOSSES.with_code(self._objective.loss), train
+        steering = val if self.follows_val else None
+        self.identity = identity.Objects(*objects, steering)
+        self.format_1_identity = (
+            identity.Objects(*objects, steering, format_1=True) if format_1 else None
         )
+        self.hooks: list[Callable[[StepResult], object]] = []
+        self.step_log = AccessLog(libraries=False)
+        self._step_accesses: dict[Access, None] = {}
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -113,7 +123,9 @@ class Job:
             stack.enter_context(self.source.rng.preserved())
             stack.enter_context(modes.training(self.model))
             stack.enter_context(self.determinism.applied())
-            stack.callback(self._identity.record_mutations)
+            stack.callback(self.identity.record_mutations)
+            if self.format_1_identity:
+                stack.callback(self.format_1_identity.record_mutations)
             stack.callback(self.source.rewind)
             stack.callback(self.source.close)
             if self._val is not None:
@@ -125,24 +137,26 @@ class Job:
                     batch = to_device(self.source.first(), models.device_of(self.model))
                     self.rng.seed(self.recipe.seed, "evaluation", 0)
                     self._objective(self.model, batch)
-            self._identity.digest_data()
+            self.identity.digest_data()
+            if self.format_1_identity:
+                with suppress(UnfingerprintableError):  # then that release has refused the job
+                    self.format_1_identity.digest_data()
             self.source.resolve_sharding()
             self._build_engine()
             self.unstored = UnstoredState(self._objective.loss, self.source.loader.dataset)
             yield
 
-    def describe(self, name: str | None, config: Mapping[str, Any], factory: str | None) -> Record:
-        """Fingerprint the job, and try its loss on the first batch of each loader."""
-        # Before any of the user's code runs, since that may fill caches or open files.
-        parts, paths = self._identity.parts()
-        data_files = DataFiles(paths)
-        parts = identity.setting_parts(identity_of(self.recipe), config) | parts
-        parts[identity.WEIGHTS] = identity.weights_digest(self.model)
-        if self._val is not None:
-            self.val_key = self.rank_zero.run(partial(self._identity.key_of, self._val.data))
+    def digest_val(self) -> list[str]:
+        """Set `val_key`, and return the files whose content it leaves out."""
+        if self._val is None:
+            return []
+        self.val_key, mapped = self.rank_zero.run(partial(self.identity.key_of, self._val.data))
+        return mapped
 
+    def try_first_batches(self) -> dict[str, str]:
+        """Try the loss on the first batch of each loader, and return what `measure_start` does."""
         try:
-            first_loss, metrics = self.first_loss(), {}
+            start, metrics = self.measure_start(), {}
             if self._val is not None:
                 with closing(iter(self._val)) as batches, self.engine.preserved():
                     metrics = self._evaluate([next(batches)])
@@ -150,38 +164,63 @@ class Job:
             error.add_note(_HOW_LOSSES_ARE_CALLED)
             raise
         self.best_tracker.check(metrics)
+        return start
 
-        removed, head = thinning_of(self.model)
+    def measure_start(self) -> dict[str, str]:
+        """Return the first batch's loss and digest with the platform, leaving no trace."""
+        with self.step_log:
+            loss = self.engine.trial(self.source.first())
         kind = "cpu" if self.device.type == "cpu" else devices.describe(self.device)
         kind += f", {self.ranks.size} ranks" if self.ranks.size > 1 else ""  # their noise differs
-        return Record(
-            name=name,
-            model=model_name(self.model, factory),
-            parameters=sum(p.numel() for p in self.model.parameters()),
-            thinned={"removed": removed, "head": head} if removed or head else None,
-            recipe=plain(fields_of(self.recipe, defaults=True)),
-            config=plain(dict(config)),
-            batch_size=getattr(self.source.loader.batch_sampler, "batch_size", None),
-            fingerprint=parts | data_files.parts(),
-            first_loss={
-                "loss": str(first_loss),
-                "platform": f"{kind}, torch {torch.__version__}, numpy {np.__version__}",
-                "device": devices.describe(self.device),
-            },
-            planned_steps=self.planned_steps,
-            val=self.val_key,
-        )
-
-    def first_loss(self) -> float:
-        """Return the loss of the first batch, leaving no trace in the model."""
-        return self.engine.trial(self.source.first())
+        start = {
+            "loss": str(loss),
+            "batch": f"{self.source.observed.digest:016x}",
+            "platform": f"{kind}, torch {torch.__version__}, numpy {np.__version__}",
+            "device": devices.describe(self.device),
+        }
+        is_exact = self.ranks.size == 1 and not self.determinism.causes
+        return start | {"exact_on": devices.processor()} if is_exact else start
 
     def validate(self, watch: Watch = iter) -> dict[str, float]:
         """Return the "val/" metrics; none if there is no `val`."""
         if self._val is None:
             return {}
-        with closing(self._val.read(watch)) as batches, self.engine.validating():
+        with (
+            self.step_log if self.follows_val else nullcontext(),
+            closing(self._val.read(watch)) as batches,
+            self.engine.validating(),
+        ):
             return self._evaluate(batches)
+
+    def objects_of(self, reader: Reader) -> tuple[list[Any], dict[int, str]]:
+        """Return the user's objects behind a reader of inputs, and those not to enter."""
+        if reader == "val":
+            return [] if self._val is None else [self._val.data], {}
+        is_data = reader == "data"
+        own = [v for part, v in self.identity.objects.items() if (part in DATA_PARTS) == is_data]
+        own += [self.source.loader.worker_init_fn] if is_data else self.hooks
+        roots = {id(value) for value in own}
+        return own, {key: label for key, label in self.identity.known().items() if key not in roots}
+
+    def is_vouched_for(self, reader: Reader) -> bool:
+        """Tell whether the user has given a version to one of a reader's objects."""
+        return any(hasattr(value, "__fingerprint__") for value in self.objects_of(reader)[0])
+
+    def user_state(self) -> UserState:
+        """Find the Python state that the job's code can change."""
+        return UserState([*self.identity.objects.values(), *self.hooks])
+
+    def accesses(self, *, clear: bool = False) -> dict[Reader, list[Access]]:
+        """Return what has been observed since it was last cleared."""
+        self._step_accesses |= dict.fromkeys(self.step_log.take())
+        of_val = self._val.observed.accesses if self._val else {}
+        tables = self.source.observed.accesses, self._step_accesses, of_val
+        data, step, val = map(list, tables)
+        for table in tables if clear else ():
+            table.clear()
+        if self.follows_val:
+            step, val = step + val, []
+        return {"data": data, "step": step, "val": val}
 
     def collect(self, gradients: bool = False) -> None:
         """Bring a sharded model's weights, and perhaps its gradients, into `model`."""

@@ -1,13 +1,9 @@
-"""How far a run is, and the reading of its batches from there."""
+"""How far a run is."""
 
-from collections import deque
-from collections.abc import Generator, Mapping
-from contextlib import closing
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from itertools import islice
 from typing import Any
 
-from thalweg.data.batch_source import BatchSource, Watch
 from thalweg.engine.recipe import Recipe
 
 
@@ -43,35 +39,3 @@ class Position:
                 f"The run is at step {steps}, in epoch {self.epoch + 1}, which is past the end of "
                 "this recipe. Give it more epochs or steps, or name no run to resume."
             )
-
-
-class StepReader:
-    """Groups batches into steps. Its state is the source's, as of the last finished step.
-
-    The source itself is further on when steps are queued, or when a signal interrupts a group.
-    """
-
-    def __init__(self, source: BatchSource, position: Position, accumulate: int) -> None:
-        self._source, self._position, self._accumulate = source, position, accumulate
-        self._unfinished: deque[tuple[int, Any]] = deque()
-        self._state = source.state_dict()
-
-    def rest_of_epoch(self, watch: Watch) -> Generator[list[Any]]:
-        """Yield the batches of each step from the position on."""
-        at = self._position
-        with closing(self._source.read(at.epoch, at.batch, watch=watch)) as batches:
-            while group := list(islice(batches, self._accumulate)):
-                self._unfinished.append((len(group), self._source.state_dict()))
-                yield group
-
-    def finish_step(self) -> None:
-        """Move the position past the batches of the oldest unfinished step."""
-        batches, self._state = self._unfinished.popleft()
-        self._position.batch += batches
-
-    def state_dict(self) -> dict[str, Any] | None:
-        return self._state
-
-    def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        self._source.load_state_dict(state)
-        self._state = self._source.state_dict()

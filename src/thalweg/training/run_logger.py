@@ -7,15 +7,19 @@ from typing import Any
 
 from thalweg.core import files
 from thalweg.core.notices import logger, warn
-from thalweg.engine.result import StepResult
 from thalweg.parallel import devices
 from thalweg.runs import identity
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.metrics import MetricsWriter, read_summary
 from thalweg.runs.record import start_at
+from thalweg.runs.step_digests import DigestWriter
 from thalweg.training.claim import Claim
 from thalweg.training.job import Job
+from thalweg.training.loop import Made
 from thalweg.training.position import Position
+
+# How long a run's end waits for the digests of its files, and what share of its time on top.
+_HASHING_SECONDS, _HASHING_SHARE = 1.0, 0.02
 
 
 class RunLogger:
@@ -25,7 +29,8 @@ class RunLogger:
         self._job, self._directory, self._record, self._at = job, directory, claimed.record, at
         self._origin = time.monotonic() - at.seconds
         record, step = claimed.record, job.engine.steps
-        start = start_at(step, devices.describe(job.device)) | {"ranks": job.ranks.size}
+        start = start_at(step, devices.describe(job.device))
+        start |= {"ranks": job.ranks.size, "processor": devices.processor()}
         if job.shards:
             start["sharded"] = True
         # Noted only if on, so that runs of releases without the setting compare as equal.
@@ -47,9 +52,14 @@ class RunLogger:
         files.remove_partial(directory.path)
         directory.checkpoints.truncate(step)
         self._metrics = MetricsWriter(directory.metrics, at.metrics_size)
+        self._digests = DigestWriter(directory.digests, step)
+        self._inputs = claimed.inputs
+        self._inputs.save(directory.inputs)
 
-    def log_step(self, result: StepResult) -> None:
-        """Append the step's row. The position must still be at its first batch."""
+    def log_step(self, made: Made) -> None:
+        """Append the step's row and its digests."""
+        result = made.result
+        self._digests.append(made.digests)
         row: dict[str, Any] = {
             "step": result.step,
             "epoch": self._at.epoch + 1,
@@ -64,7 +74,7 @@ class RunLogger:
         if result.skipped:
             row |= {"skipped": True, "culprit": result.culprit, "phase": result.phase}
         if result.bad_batch is not None:
-            row["bad_batch"] = self._at.batch + result.bad_batch
+            row["bad_batch"] = made.first_batch + result.bad_batch
         if result.bad_rank is not None:
             row["bad_rank"] = result.bad_rank
         if result.rolled_back_to is not None:
@@ -77,9 +87,11 @@ class RunLogger:
         self._metrics.append(row)
         self._at.seconds = time.monotonic() - self._origin
         self._at.metrics_size = self._metrics.size
+        self._inputs.add_all(self._job.accesses(clear=True))
 
     def close(self) -> None:
         self._metrics.close()
+        self._digests.close()
 
     def finish(self) -> None:
         """Store the result, which is in the job's model."""
@@ -92,6 +104,10 @@ class RunLogger:
             record.summary |= best["metrics"]
             record.best_step = best["step"]
         record.weights = directory.save_weights(job.model)
+        self._inputs.stop_hashing(_HASHING_SECONDS + _HASHING_SHARE * self._at.seconds)
+        inputs_size = self._inputs.save(directory.inputs)
+        if record.evidence:
+            record.evidence |= {"steps": job.engine.steps, "inputs_size": inputs_size}
         record.status = "finished"
         record.write(directory.path)
         directory.checkpoints.keep(1)
@@ -104,6 +120,8 @@ class RunLogger:
         record.error = traceback.format_exception_only(cause)[0].strip() if failed else None
         record.weights = {"fingerprint": identity.weights_digest(self._job.model)}
         record.write(self._directory.path)
+        self._inputs.stop_hashing(0)
+        self._inputs.save(self._directory.inputs)
 
     def note_nondeterminism(self) -> None:
         """Store and announce any new reason why the run is not exact."""

@@ -1,24 +1,23 @@
-"""The training loop."""
+"""Training a job, with all that is written and shown on the way."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
-from itertools import count
-from typing import Any
 
 from thalweg.core import files, models
 from thalweg.core.notices import logger
 from thalweg.data.batch_source import Watch
-from thalweg.engine.state import Scope
 from thalweg.parallel.signals import DeferredSignals, StopRequested
 from thalweg.runs.directory import RunDirectory
+from thalweg.runs.inputs import Inputs
+from thalweg.runs.step_digests import digests_of
 from thalweg.runs.writer import BackgroundWriter
 from thalweg.training.checkpointer import Checkpointer
 from thalweg.training.claim import Claim
 from thalweg.training.job import Job
+from thalweg.training.loop import Loop, Made
 from thalweg.training.observers import Observers
 from thalweg.training.options import FitOptions
-from thalweg.training.position import Position, StepReader
 from thalweg.training.progress import Progress
 from thalweg.training.run_logger import RunLogger
 
@@ -36,6 +35,7 @@ class Trainer:
     def __init__(
         self,
         job: Job,
+        loop: Loop,
         directory: RunDirectory,
         claimed: Claim | None,
         options: FitOptions,
@@ -43,13 +43,8 @@ class Trainer:
     ) -> None:
         self._job, self._directory, self._observers = job, directory, observers
         self._hooks, self._writer = options.hooks, BackgroundWriter()
-        self._at = at = Position(epoch_length=job.source.length)
-        self._reader = StepReader(job.source, at, job.recipe.accumulate)
-        job.engine.state.register("position", at)
-        job.engine.state.register("steering", job.best_tracker)
-        job.engine.state.register("stream", self._reader, Scope.PER_RANK | Scope.OPTIONAL)
-
-        flush = partial(_flush, directory, observers) if claimed else lambda: None
+        self._loop, self._at = loop, (at := loop.at)
+        flush = partial(_flush, directory, observers, claimed.inputs) if claimed else lambda: None
         self._checkpointer = Checkpointer(
             job,
             directory.checkpoints,
@@ -58,8 +53,11 @@ class Trainer:
             self._note_inexactness,
             flush,
         )
-        self._checkpointer.resume()
+        self._checkpointer.resume(loop)
         self.first_step = job.engine.steps
+        loop.reader.next_digest = job.rank_zero.run(
+            lambda: digests_of(directory.digests, self.first_step + 1).batches
+        )
         self._run_logger = RunLogger(job, directory, claimed, at) if claimed else None
         if job.ranks.any(job.source.replays(at.epoch, at.batch)):
             logger.info(
@@ -73,7 +71,7 @@ class Trainer:
         """Train to the end, or to the step at which a signal arrives."""
         with DeferredSignals() as signals, self._recording(), self._progress:
             try:
-                self._loop(signals.watch)
+                self._train_epochs(signals.watch)
             except StopRequested:
                 step = self._job.engine.steps
                 logger.info(f"Saving step {step} and stopping. Start the job again to go on.")
@@ -84,55 +82,38 @@ class Trainer:
             self._checkpointer.save()
             self._observers.finish()
 
-    def _loop(self, watch: Watch) -> None:
-        job, engine, at = self._job, self._job.engine, self._at
-        while not job.best_tracker.has_run_out_of_patience:
-            with (
-                closing(self._steps_of_epoch(watch)) as steps,
-                closing(engine.run(steps, wait_after=self._needs_weights)) as results,
-            ):
-                for result in results:
-                    if self._run_logger:
-                        self._run_logger.log_step(result)
-                    self._reader.finish_step()
-                    self._progress.step(at.epoch + 1, result, engine.scaler.get_scale())
-                    for hook in self._hooks:
-                        hook(result)
-                    self._observers.after_step(result)
-                    self._checkpointer.save_if_due(result)
-            self._observers.after_epoch(at.epoch + 1)
-
-            last = at.epoch + 1 == job.recipe.epochs or engine.steps == job.recipe.steps
-            if at.validated_step < engine.steps or (last and at.validated_on != job.val_key):
-                self._progress.epoch(at.epoch + 1, self._validate(watch), last=last)
-            if last:
+    def _train_epochs(self, watch: Watch) -> None:
+        loop, engine = self._loop, self._job.engine
+        for epoch in loop.epochs():
+            before_step = self._observers.before_step
+            steps = loop.steps(watch, wait_after=self._needs_weights, before_step=before_step)
+            with closing(steps):
+                for made in steps:
+                    self._after_step(epoch, made)
+            self._observers.after_epoch(epoch)
+            if loop.needs_validation:
+                metrics = loop.validate(watch)
+                if metrics and self._run_logger:
+                    self._run_logger.append({"step": engine.steps} | metrics)
+                self._progress.epoch(epoch, metrics, last=loop.is_in_last_epoch)
+            if loop.is_in_last_epoch:
                 return
-            at.epoch, at.batch = at.epoch + 1, 0
         logger.info(f"Stopping early at step {engine.steps}, since validation no longer improves.")
 
-    def _steps_of_epoch(self, watch: Watch) -> Generator[list[Any]]:
-        """Yield each step's batches, until the epoch or the recipe's steps run out."""
-        first, last = self._job.engine.steps + 1, self._job.recipe.steps
-        steps = count(first) if last is None else range(first, last + 1)
-        with closing(self._reader.rest_of_epoch(watch)) as groups:
-            for step, batches in zip(steps, groups, strict=False):
-                self._observers.before_step(step)
-                yield batches
+    def _after_step(self, epoch: int, made: Made) -> None:
+        job, result = self._job, made.result
+        if self._run_logger:
+            self._run_logger.log_step(made)
+        self._progress.step(epoch, result, job.engine.scaler.get_scale())
+        for hook in self._hooks:
+            with job.step_log if hook in job.hooks else nullcontext():
+                hook(result)
+        self._observers.after_step(result)
+        self._checkpointer.save_if_due(result)
 
     def _needs_weights(self, step: int) -> bool:
         """Tell whether anything looks at the model between this step and the next."""
         return bool(self._hooks) or self._observers.wants(step) or self._checkpointer.wants(step)
-
-    def _validate(self, watch: Watch) -> dict[str, float]:
-        job, step = self._job, self._job.engine.steps
-        metrics = job.validate(watch)
-        self._at.validated_step, self._at.validated_on = step, job.val_key
-        if metrics and self._run_logger:
-            self._run_logger.append({"step": step} | metrics)
-        if job.recipe.keep_best:
-            job.collect()
-        job.best_tracker.observe(step, metrics, job.model)
-        return metrics
 
     @contextmanager
     def _recording(self) -> Iterator[None]:
@@ -169,6 +150,8 @@ class Trainer:
         self._run_logger.finish()
 
 
-def _flush(directory: RunDirectory, observers: Observers) -> None:
+def _flush(directory: RunDirectory, observers: Observers, inputs: Inputs) -> None:
     files.sync(directory.metrics)
+    files.sync(directory.digests)
+    inputs.save(directory.inputs)
     observers.save()

@@ -78,6 +78,12 @@ def mentions(function: FunctionType) -> set[str]:
     return {word for word in words if isinstance(word, str)}
 
 
+def all_instructions(function: FunctionType) -> Iterator[dis.Instruction]:
+    """Yield the instructions of the function, and of the functions and comprehensions in it."""
+    for code in _with_nested(function.__code__):
+        yield from _instructions(code)
+
+
 def _instructions(code: CodeType) -> list[dis.Instruction]:
     return [entry for entry in dis.get_instructions(code) if entry.opname not in _LAYOUT]
 

@@ -1,0 +1,170 @@
+"""What a look at the job's objects tells of the inputs that observing them would miss."""
+
+import functools
+import io
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
+from pathlib import Path
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from thalweg.core.access_log import Access
+from thalweg.core.batches import leaves
+from thalweg.core.fingerprint import code, found_in
+from thalweg.core.fingerprint.origin import is_library_file, is_library_module
+
+# These packages open files through Python, where it is observed.
+_OBSERVABLE = {"torch", "numpy", "scipy", "PIL", "thalweg", "tqdm", "rich", "yaml"}
+_OBSERVABLE |= sys.stdlib_module_names - {"ctypes", "_ctypes", "dbm", "shelve"}
+_CACHED_FUNCTION = type(functools.cache(bool))
+_MANY = 1000
+_MOST_BELOW = 100_000
+_LONGEST = 1024
+_SUFFIX = re.compile(r"\.\w{1,12}$")
+
+
+class Survey:
+    """One search through some objects and their code.
+
+    Attributes:
+        blind_spot: Why these objects may read files unobserved, if they may.
+        sources: The files of the user's code.
+        names: Those that occur in that code.
+        has_hidden_code: Some function is scripted, or dispatches to others.
+    """
+
+    def __init__(self, objects: Any, known: Mapping[int, str]) -> None:
+        self.blind_spot: str | None = None
+        self.sources: set[str] = set()
+        self.names: set[str] = set()
+        self.has_hidden_code = False
+        self._texts: dict[str, None] = {}
+        self._open_files: list[Access] = []
+        self._collections: list[Any] = []
+        for item in found_in(objects, object, known=known):
+            self._visit(item)
+
+    def note_blind_spot(self, cause: str | None) -> str | None:
+        """Add a cause that the objects do not show, if any, and return the first of all."""
+        self.blind_spot = self.blind_spot or cause
+        return self.blind_spot
+
+    def files(self) -> list[Access]:
+        """Return the open files, and the existing ones that a text names."""
+        paths = map(os.path.expanduser, islice(self._texts, _MANY))
+        return [*self._open_files, *(("named", p) for p in paths if os.path.isfile(p))]  # noqa: PTH113
+
+    def data_files(self, root: Path, observed: Iterable[Access]) -> Iterator[Access]:
+        """Yield the files and folders that loading may depend on without opening them in sight.
+
+        Args:
+            root: The runs' folder, which is no input.
+            observed: What loading the first batch has read.
+        """
+        yield from self.files()
+        read = {name for kind, name in observed if kind == "read"}
+        texts = [os.path.expanduser(text) for text in islice(self._texts, _MANY)]  # noqa: PTH111
+        # A test for a file raises no event, so a folder's list of names stands for it.
+        places = {text if Path(text).is_dir() else os.path.dirname(text) for text in texts}  # noqa: PTH120
+        folders = sorted(place for place in places if place and _holds_only_data(place, root))
+        yield from (("folder", folder) for folder in folders)
+        if self.blind_spot is None:
+            return
+        for folder in folders:
+            # If its files are seen being opened, a folder of millions is not worth the time.
+            is_observed = any(name.startswith(folder) for name in read)
+            is_shared = len(Path(folder).absolute().parts) <= 2
+            yield from islice(_below(folder), _MOST_BELOW if is_observed or is_shared else None)
+        suffixes = tuple({found[0] for text in texts if (found := _SUFFIX.search(text))})
+        yield from (("named", path.name) for path in Path().iterdir() if path.suffix in suffixes)
+        for texts in ([*self._texts][_MANY:], *map(_texts_in, self._collections)):
+            if read.isdisjoint(texts) and any(map(os.path.isfile, texts[:_MANY])):
+                yield from (("named", text) for text in texts if "." in text or os.sep in text)
+
+    def _visit(self, item: Any) -> None:
+        if isinstance(item, str | os.PathLike):
+            self._add_text(item)
+        elif isinstance(item, io.IOBase):
+            name = getattr(item, "name", None)
+            if isinstance(name, str | os.PathLike) and not item.closed and item.readable():
+                self._open_files.append(("named" if item.writable() else "read", os.fsdecode(name)))
+        elif _may_hide_texts(item):
+            self._collections.append(item)
+        elif type(item) is FunctionType and not is_library_file(item.__code__.co_filename):
+            self.sources.add(item.__code__.co_filename)
+            self.names |= (words := code.mentions(item))
+            for text in sorted(words):
+                if not text.isidentifier():  # as the start or the end of a path is not
+                    self._add_text(text)
+            for text in item.__code__.co_consts:
+                self._add_text(text)
+            self._note_packages(
+                i.argval for i in code.all_instructions(item) if i.opname == "IMPORT_NAME"
+            )
+        elif isinstance(item, _CACHED_FUNCTION) and item.cache_info().currsize:
+            self.blind_spot = self.blind_spot or "a cache that was filled earlier"
+        else:
+            is_dispatcher = type(item) is FunctionType and "registry" in vars(item)
+            self.has_hidden_code |= is_dispatcher or isinstance(item, torch.jit.ScriptFunction)
+            is_named = isinstance(item, type | FunctionType | BuiltinFunctionType)
+            module = item.__module__ if is_named else type(item).__module__
+            self._note_packages([item.__name__ if isinstance(item, ModuleType) else module])
+
+    def _add_text(self, item: object) -> None:
+        text = os.fsdecode(item) if isinstance(item, os.PathLike) else item
+        if isinstance(text, str) and 0 < len(text) < _LONGEST and text.isprintable():
+            self._texts[text] = None
+
+    def _note_packages(self, modules: Iterable[str | None]) -> None:
+        for package in (module.partition(".")[0] for module in modules if module):
+            if not self.blind_spot and package not in _OBSERVABLE and is_library_module(package):
+                self.blind_spot = package
+
+
+def _holds_only_data(folder: str, root: Path) -> bool:
+    """Tell a folder that is neither among the runs, nor around them or the script."""
+    try:
+        path = Path(folder).resolve()
+    except (OSError, ValueError):
+        return False
+    is_around = any(place.is_relative_to(path) for place in (root.resolve(), Path.cwd()))
+    return not is_around and not path.is_relative_to(root.resolve()) and path.parts[1] != "proc"
+
+
+def _below(folder: str) -> Iterator[Access]:
+    for place, _, names in os.walk(folder):
+        yield "folder", place
+        yield from (("named", os.path.join(place, name)) for name in names)  # noqa: PTH118
+
+
+def _may_hide_texts(item: Any) -> bool:
+    """Tell a collection whose items a search does not visit one by one."""
+    if isinstance(item, np.ndarray):
+        return item.dtype.kind in "SU"
+    is_large = type(item) in (list, tuple, dict, set) and len(item) >= _MANY
+    return is_large or (type(item).__module__.startswith("pandas") and hasattr(item, "iloc"))
+
+
+def _texts_in(collection: Any) -> list[str]:
+    items: Iterable[Any]
+    if hasattr(collection, "iloc"):
+        table = collection.to_frame() if collection.ndim == 1 else collection
+        items = table.select_dtypes(exclude="number").to_numpy().ravel().tolist()
+    elif isinstance(collection, np.ndarray):
+        items = map(os.fsdecode, collection.ravel().tolist())
+    else:
+        first = [*islice(collection.items() if type(collection) is dict else collection, _MANY)]
+        if not any(map(_is_file, leaves(first))):  # which spares a walk through all of it
+            return []
+        items = chain(leaves([*collection]), leaves(collection) if type(collection) is dict else ())
+    return [os.fsdecode(item) for item in items if isinstance(item, str | os.PathLike)]
+
+
+def _is_file(item: Any) -> bool:
+    return isinstance(item, str | os.PathLike) and os.path.isfile(item)  # noqa: PTH113

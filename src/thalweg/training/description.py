@@ -1,0 +1,171 @@
+"""A job as its record describes it, and how that compares with a stored run's."""
+
+import dataclasses
+import hashlib
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+import torch
+
+from thalweg.core import files, torch_compat
+from thalweg.core.access_log import Access
+from thalweg.core.fingerprint import UnfingerprintableError, fingerprint
+from thalweg.core.settings import fields_of
+from thalweg.core.thinned import thinning_of
+from thalweg.data.indexed import IndexedSource
+from thalweg.engine.recipe import identity_of
+from thalweg.parallel import devices
+from thalweg.runs import identity
+from thalweg.runs.data_files import DataFiles
+from thalweg.runs.directory import RunDirectory
+from thalweg.runs.inputs import Inputs, Reader, Review
+from thalweg.runs.record import Record, model_name, plain
+from thalweg.runs.survey import Survey
+from thalweg.training.job import Job
+from thalweg.training.options import FitOptions
+
+
+@dataclass(frozen=True)
+class Description:
+    """What `describe` finds.
+
+    Attributes:
+        record: That of a new run of the job.
+        format_1: The same, as a release without evidence has it. None if no run needs that.
+        surveys: Of the objects behind each reader of inputs.
+        hashed_by_format_1: The files whose content is in the fingerprint of `format_1`.
+    """
+
+    record: Record
+    format_1: Record | None
+    surveys: Mapping[Reader, Survey]
+    hashed_by_format_1: set[str]
+    root: Path
+    ranks: int
+
+    def as_for(self, stored: Record) -> Record:
+        """Return the record whose fingerprint can be compared with this run's."""
+        return self.format_1 if stored.evidence is None and self.format_1 else self.record
+
+    def differs_in(self, evidence: str, stored: Record) -> bool:
+        """Tell whether a run has recorded another value for this part of its evidence."""
+        own, other = self.record.evidence, stored.evidence
+        return bool(own and other and own[evidence] != other[evidence])
+
+    def has_news_for(self, stored: Record) -> bool:
+        """Tell whether the run's evidence differs in what a later start would check again."""
+        return any(self.differs_in(name, stored) for name in ("hooks", "workers", "mapped"))
+
+    def is_on_platform_of(self, stored: Record) -> bool:
+        """Tell whether each start of the run would have loaded a batch with today's bits."""
+        own = self.ranks, devices.processor(), torch.__version__, np.__version__
+        return all(
+            own == (s.get("ranks"), s.get("processor"), *map(s["versions"].get, ("torch", "numpy")))
+            for s in stored.starts
+        )
+
+    def named_inputs(self, reader: Reader, observed: list[Access]) -> list[Access]:
+        """Return the files that this reader may use unobserved, for a run to watch."""
+        assert self.record.evidence
+        survey = self.surveys[reader]
+        named = survey.files() if reader == "step" else survey.data_files(self.root, observed)
+        return [*(("named", path) for path in self.record.evidence["mapped"][reader]), *named]
+
+    def review(
+        self,
+        directory: RunDirectory,
+        stored: Record,
+        accesses: Mapping[Reader, list[Access]],
+        *,
+        thorough: bool = False,
+    ) -> tuple[Inputs, Review]:
+        """Look at all that a run has read. The arguments are as for `Inputs.review`."""
+        assert stored.evidence
+        assert self.record.evidence
+        if (inputs := Inputs.read(directory.inputs, stored.evidence["inputs_size"])) is None:
+            lost = f"its inputs, as {directory.inputs} is missing or damaged"
+            return Inputs(), Review(doubts={"data": lost, "val": lost})
+        old, new = stored.evidence["mapped"], self.record.evidence["mapped"]
+        moved = {a: b for reader in old for a, b in zip(old[reader], new[reader], strict=False)}
+        written = [name for own in accesses.values() for kind, name in own if kind == "written"]
+        return inputs, inputs.review(moved, written, thorough=thorough)
+
+
+def describe(job: Job, options: FitOptions) -> Description:
+    """Fingerprint the job, and try its loss on the first batch of each loader."""
+    # Before any of the user's code runs, since that may fill caches or open files.
+    settings = identity.setting_parts(identity_of(job.recipe), options.config)
+    weights = {identity.WEIGHTS: identity.weights_digest(job.model)}
+    parts = settings | job.identity.parts() | weights
+    old_parts = None
+    if job.format_1_identity:
+        with suppress(UnfingerprintableError):  # then that release has refused the job
+            settings = identity.setting_parts(
+                identity_of(job.recipe), options.config, format_1=True
+            )
+            old_parts = settings | job.format_1_identity.parts() | weights
+            old_files = DataFiles(job.format_1_identity.paths)
+    val_mapped = job.digest_val()
+    job.hooks = [*filter(job.user_state().is_reached_by, options.hooks)] if options.hooks else []
+    surveys = {reader: Survey(*job.objects_of(reader)) for reader in get_args(Reader)}
+    evidence = _evidence(job, surveys, val_mapped)
+
+    first_loss = job.try_first_batches()
+    removed, head = thinning_of(job.model)
+    record = Record(
+        name=options.name,
+        model=model_name(job.model, options.factory),
+        parameters=sum(p.numel() for p in job.model.parameters()),
+        thinned={"removed": removed, "head": head} if removed or head else None,
+        recipe=plain(fields_of(job.recipe, defaults=True)),
+        config=plain(dict(options.config)),
+        batch_size=getattr(job.source.loader.batch_sampler, "batch_size", None),
+        fingerprint=parts,
+        first_loss=first_loss,
+        planned_steps=job.planned_steps,
+        val=job.val_key,
+        evidence=evidence,
+    )
+    format_1, hashed = None, set[str]()
+    if old_parts is not None:
+        old_parts, hashed = old_parts | old_files.parts(), old_files.hashed
+        format_1 = dataclasses.replace(record, fingerprint=old_parts, evidence=None)
+    return Description(record, format_1, surveys, hashed, options.root, job.ranks.size)
+
+
+def _evidence(job: Job, surveys: Mapping[Reader, Survey], val_mapped: list[str]) -> dict[str, Any]:
+    """Return what is stored beside the fingerprint. A difference in it calls for a check."""
+    known = job.identity.known()
+    hooks = [*job.hooks, *torch_compat.global_forward_hooks()]
+    sources = {Path(name) for reader in ("data", "step") for name in surveys[reader].sources}
+    checksums = sorted(files.checksum(path) for path in sources if path.is_file())
+    was_used = "a cache that an earlier job may have filled" if job.identity.were_used else None
+    return {
+        "since": 0,  # the steps up to this one are another job's
+        "steps": 0,  # this and the next are set once the run is finished
+        "inputs_size": 0,
+        "content": job.identity.content(),
+        "hooks": [job.user_state().digest_of_hook(hook, known) for hook in hooks],
+        "workers": _workers(job, surveys["data"]),
+        "sources": hashlib.sha256(repr(checksums).encode()).hexdigest(),
+        "blind_spot": surveys["data"].note_blind_spot(was_used),
+        "mapped": job.identity.mapped() | {"val": val_mapped},
+    }
+
+
+def _workers(job: Job, survey: Survey) -> list[Any] | None:
+    """Describe the loader's workers, unless no batch can depend on them."""
+    loader = job.source.loader
+    is_aware = loader.worker_init_fn or "get_worker_info" in survey.names
+    if not loader.num_workers or (isinstance(job.source, IndexedSource) and not is_aware):
+        return None
+    try:
+        set_up = fingerprint(loader.worker_init_fn, "", known=job.identity.known()).digest
+    except UnfingerprintableError:
+        set_up = uuid.uuid4().hex  # matches nothing, since it may have changed
+    return [loader.num_workers, loader.persistent_workers, set_up]

@@ -1,0 +1,190 @@
+"""Making a run's batches or steps again with this job, to see whether it is the run's own."""
+
+import math
+import time
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+from thalweg.core import models
+from thalweg.core.batches import cpu_copy
+from thalweg.core.fingerprint import fingerprint
+from thalweg.data.observation import UNKNOWN
+from thalweg.parallel.rank_zero import RankZero
+from thalweg.runs import identity
+from thalweg.runs.directory import RunDirectory
+from thalweg.runs.step_digests import digests_of, read_digests
+from thalweg.training.job import Job
+from thalweg.training.loop import Loop
+from thalweg.training.step_reader import groups_of
+
+_FEWEST_STEPS = 16  # of a comparison that has a time limit
+
+
+@dataclass(frozen=True)
+class BatchComparison:
+    """The outcome of loading a run's batches again.
+
+    Attributes:
+        differing_step: The first whose batches are not the recorded ones.
+        is_repeatable: False if those batches differ even between two loadings.
+        is_complete: Every step had a digest, and was compared.
+    """
+
+    differing_step: int | None = None
+    is_repeatable: bool = True
+    is_complete: bool = False
+
+
+class Replay:
+    """Every rank has one. Rank 0 calls its methods on all, through `rank_zero`.
+
+    A comparison that fails leaves the job as it was, ready to start a run of its own.
+    """
+
+    def __init__(self, job: Job, loop: Loop) -> None:
+        self._job, self._loop = job, loop
+        self.rank_zero = RankZero(job.ranks, self)
+
+    def measure_start(self) -> dict[str, str]:
+        """Measure the first batch and its loss once more."""
+        return self._job.measure_start()
+
+    def compare_batches(self, run: Path, first: int, last: int, seconds: float) -> BatchComparison:
+        """Compare the batches of these steps with the record, for at most so long."""
+        recorded = read_digests(RunDirectory(run).digests, 1, last)[:, 0].tolist()
+        deadline, is_complete, step = time.monotonic() + seconds, True, 0
+        with self._batch_digests() as digests:
+            for step, (old, new) in enumerate(zip(recorded, digests, strict=False), 1):
+                if step < first or UNKNOWN in (old, new):
+                    is_complete &= step < first
+                elif old != new:
+                    break
+                if step >= _FEWEST_STEPS and self._has_passed(deadline):
+                    return BatchComparison(is_complete=is_complete and step == last)
+            else:
+                return BatchComparison(step + 1 if step < last else None, True, is_complete)
+        with self._batch_digests() as digests:
+            return BatchComparison(step, next(islice(digests, step - 1, None), None) == new)
+
+    def compare_steps(self, run: Path, intervals: list[tuple[int, int]]) -> int | None:
+        """Make the steps after each `start` up to its `end`, and return the first that differs.
+
+        Args:
+            intervals: Each starts at 0 or at a checkpoint. The last ends at a checkpoint.
+        """
+        directory, job = RunDirectory(run), self._job
+        with self._undone_unless() as agreed:
+            for start, end in intervals:
+                if start:
+                    self._loop.load(directory.checkpoints, start)
+                    self._loop.reader.next_digest = digests_of(directory.digests, start + 1).batches
+                if step := self._first_differing_step(directory, end, metrics=False):
+                    return step
+            if job.ranks.any(not self._has_state_of(directory, end)):
+                return end
+            agreed.append(True)
+        return None
+
+    def compare_result(self, run: Path, last: int, weights: str) -> int | None:
+        """Make all steps of a finished run, and return the first that differs."""
+        job = self._job
+        with self._undone_unless() as agreed:
+            if step := self._first_differing_step(
+                RunDirectory(run), last + 1, metrics=True, last=last
+            ):
+                return step
+            job.collect()
+            if job.best_tracker.best:
+                models.load_weights(job.model, job.best_tracker.best["weights"], own=True)
+            is_same = job.engine.steps == last and identity.weights_digest(job.model) == weights
+            if not job.ranks.broadcast(is_same):
+                return job.engine.steps
+            agreed.append(True)
+        return None
+
+    def _first_differing_step(
+        self, directory: RunDirectory, end: int, *, metrics: bool, last: int | None = None
+    ) -> int | None:
+        """Go on to step `end`, or to the job's own end if that comes first."""
+        job, loop, start = self._job, self._loop, self._job.engine.steps
+        recorded = read_digests(directory.digests, start + 1, end)[:, 1 : 2 + metrics].tolist()
+        for _ in loop.epochs():
+            with closing(
+                loop.steps(wait_after=lambda step: step == end or bool(job.hooks))
+            ) as steps:
+                for result, digests, _ in steps:
+                    # Not the batches: they may hold things, such as paths, that reach no weight.
+                    is_same = [*digests[1 : 2 + metrics]] == recorded[result.step - start - 1]
+                    if not job.ranks.broadcast(is_same):
+                        return result.step
+                    with job.step_log:
+                        for hook in job.hooks:
+                            hook(result)
+                    if result.step == end:
+                        return None
+            if job.follows_val and loop.needs_validation:
+                loop.validate()
+        return None if last else job.engine.steps + 1
+
+    def _has_state_of(self, directory: RunDirectory, step: int) -> bool:
+        """Tell whether all that the steps have made equals the checkpoint's."""
+        job, loop = self._job, self._loop
+        stored = directory.checkpoints.read(step, job.ranks, whole=not job.shards)
+        if job.shards:
+            stored = job.engine.state.map_rows(job.shards.own_rows, stored)
+        if job.follows_val and stored["position"]["validated_step"] == step:
+            loop.validate()
+        present = job.engine.state.state_dict()
+        # Rank 0 alone has stored the best weights.
+        parts = ["model", "optimizer", "updates", *["steering"] * job.ranks.is_rank_zero]
+        return all(_digest(stored[part]) == _digest(present[part]) for part in parts)
+
+    @contextmanager
+    def _undone_unless(self) -> Iterator[list[bool]]:
+        """Go back to the start, where the user's own state stays advanced only on agreement."""
+        job, agreed = self._job, list[bool]()
+        restore_engine, restore_users = job.engine.restart_point(), job.user_state().backup()
+        try:
+            yield agreed
+        finally:
+            if not agreed:
+                restore_users()
+            restore_engine()
+            job.source.rewind()
+            self._loop.reader.next_digest = UNKNOWN
+
+    @contextmanager
+    def _batch_digests(self) -> Iterator[Iterator[int]]:
+        source, restore = self._job.source, self._job.user_state().backup()
+        try:
+            with closing(self._load_epochs()) as digests:
+                yield digests
+        finally:
+            source.close()
+            restore()
+            source.load_state_dict(None)
+            source.rewind()
+
+    def _load_epochs(self) -> Generator[int]:
+        job = self._job
+        for epoch in islice(count(), job.recipe.epochs):
+            with closing(groups_of(job.source, epoch, 0, job.recipe.accumulate)) as groups:
+                yield from (group.digest for group in groups)
+
+    def _has_passed(self, deadline: float) -> bool:
+        return deadline < math.inf and self._job.ranks.broadcast(time.monotonic() > deadline)
+
+
+def _digest(state: Any) -> str:
+    """Digest a part of the state by its values, whether it is live or has been read from a file."""
+    return fingerprint(_sorted(cpu_copy(state)), "state").digest
+
+
+def _sorted(state: Any) -> Any:
+    if isinstance(state, dict):
+        return [(repr(key), _sorted(state[key])) for key in sorted(state, key=repr)]
+    return [*map(_sorted, state)] if isinstance(state, list | tuple) else state
