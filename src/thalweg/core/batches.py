@@ -138,6 +138,15 @@ def sample_count(batch: Any) -> int | None:
     return layout_of(batch).samples
 
 
+def first_rows(batch: Any) -> int | None:
+    """Return the first dimension of the first tensor, or else of an array or a list of texts."""
+    for kind in (Tensor, np.ndarray):
+        for leaf in leaves(batch):
+            if isinstance(leaf, kind):
+                return int(leaf.shape[0]) if leaf.ndim else 1
+    return len(batch) if is_texts(batch) else None
+
+
 def layout_of(batch: Any) -> Layout:
     """Find how a batch holds its samples, from its containers and shapes alone."""
     if type(batch) in (list, tuple, dict):  # most batches, and at every step
@@ -150,13 +159,13 @@ def layout_of(batch: Any) -> Layout:
         if (joined := _joined_in(column)) is not None:
             return Layout(joined, "ragged")
     if any(map(_is_graph, columns)):
-        return Layout(_first_rows([c for c in columns if not _is_graph(c)]) or 1, "ragged")
+        return Layout(first_rows([c for c in columns if not _is_graph(c)]) or 1, "ragged")
     if listed := _listed(columns):
         return listed
     found = [tensor for tensor in tensors(batch) if tensor.ndim]
     if len({tensor.size(0) for tensor in found}) <= 1:
-        return Layout(_first_rows(batch), "rows")
-    return Layout(_first_rows(batch), "ragged" if any(map(_is_edges, found)) else "uneven")
+        return Layout(first_rows(batch), "rows")
+    return Layout(first_rows(batch), "ragged" if any(map(_is_edges, found)) else "uneven")
 
 
 def rows_of(batch: Any, rows: slice) -> Any | None:
@@ -214,15 +223,6 @@ def _listed(columns: list[Any]) -> Layout | None:
     are_pairs = type(lists[0]) is list and type(lists[0][0]) is tuple  # collating makes lists
     are_samples = len(shapes) > 1 or shapes == {()} or are_images or are_pairs
     return Layout(length if are_samples else len(arrays[0]), "lists")
-
-
-def _first_rows(batch: Any) -> int | None:
-    """Return the first dimension of the first tensor, or else of an array or a list of texts."""
-    for kind in (Tensor, np.ndarray):
-        for leaf in leaves(batch):
-            if isinstance(leaf, kind):
-                return int(leaf.shape[0]) if leaf.ndim else 1
-    return len(batch) if is_texts(batch) else None
 
 
 def _joined_in(value: Any) -> int | None:

@@ -49,7 +49,9 @@ class Objective:
         if isinstance(batch, PaddingBatch):
             return Score(self(model, batch.batch).values, 0.0)
         layout = layout_of(batch)
-        values, weight = self._evaluate(model, batch, layout)
+        values, weight, is_given = self._evaluate(model, batch, layout)
+        if not is_given:
+            self.weigher.note(batch, layout, weight, has_arguments=self.loss is None)
         if weight is None:
             return Score(values, _samples_in(batch, layout))
         is_number = isinstance(weight, int | float)
@@ -57,7 +59,7 @@ class Objective:
 
     def unweighted(self, model: nn.Module, batch: Any) -> tuple[dict[str, Tensor], Tensor | None]:
         """Return the loss with its metrics, and the weight unless it is the number of samples."""
-        values, weight = self._evaluate(model, batch, layout_of(batch))
+        values, weight, _ = self._evaluate(model, batch, layout_of(batch))
         return values, None if weight is None else _scalar("weight", weight)
 
     def rng(self, model: nn.Module) -> RNGState:
@@ -75,19 +77,20 @@ class Objective:
 
     def _evaluate(
         self, model: nn.Module, batch: Any, layout: Layout
-    ) -> tuple[dict[str, Tensor], Any]:
+    ) -> tuple[dict[str, Tensor], Any, bool]:
+        """Return the values, the weight if any, and whether the loss has given that itself."""
         weigher = self.weigher
         if not weigher.observes(model, layout):
             values, weight = self._call(model, batch, self.invoke)
             if weight is None:
                 weigher.check_rows(batch, layout)
-            return values, weight
+            return values, weight, weight is not None
         terms: list[Term] = []
         with weigher.observing(self.invoke, layout, terms) as invoke:
             values, weight = self._call(model, batch, invoke)
-        if weight is None:
-            weight = weigher.weight(terms, layout, batch if self.loss is None else None)
-        return values, weight
+        if weight is not None:
+            return values, weight, True
+        return values, weigher.weight(terms, layout, batch if self.loss is None else None), False
 
     def _call(self, model: nn.Module, batch: Any, invoke: Invoke) -> tuple[dict[str, Tensor], Any]:
         if self.loss is None:

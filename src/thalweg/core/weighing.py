@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from thalweg.core import torch_compat
-from thalweg.core.batches import Layout, tensors
+from thalweg.core.batches import Layout, first_rows, tensors
 from thalweg.core.models import unwrap
 from thalweg.core.notices import warn
 from thalweg.core.reductions import IGNORED_LABEL, Reductions, Term, observed
@@ -36,7 +36,25 @@ class Weigher:
         self._has_transformers = False
         self._fused: list[nn.Module] = []
         self._length: int | None = None
+        self._first: tuple[Any, Any] | None = None
         self._warned: set[str] = set()
+
+    @property
+    def is_unusual(self) -> bool:
+        """Whether the first batch's weight was neither given, nor its first rows or its labels."""
+        if self._first is None:
+            return False
+        weight, plain = self._first
+        return plain is None or float(weight) != float(plain)
+
+    def note(self, batch: Any, layout: Layout, found: Any, *, has_arguments: bool) -> None:
+        """Keep the first weight that was found, without reading it, for `is_unusual`."""
+        weight = layout.samples if found is None else found
+        if self._first is None and weight is not None:
+            labels = _labels_in(self._model, batch) if has_arguments else None
+            plain = first_rows(batch) if labels is None else labels
+            # Three listed images are as many as the first one's channels, but only by chance.
+            self._first = weight, None if layout == (3, "lists") else plain
 
     def observes(self, model: nn.Module, layout: Layout) -> bool:
         """Tell whether the loss has to be called through `observing`."""

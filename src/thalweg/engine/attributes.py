@@ -101,6 +101,20 @@ class Attributes:
         tables = [*map(vars, self._owners.values()), *self._tables]
         return Contents([*tables, *self._parts()], on_cpu=True).restore
 
+    def changed_places(self) -> set[str]:
+        """Name the attributes that differ from the start, but for weights that each pass computes.
+
+        `weight_norm` and pruning compute `weight` from parameters such as `weight_v`.
+        """
+        modules = {"model": self._model, "aux_modules": self._aux_modules}
+        computed = {
+            f"{owner}.{name}".rpartition("_")[0]
+            for owner, module in modules.items()
+            for name in models.parameters_of(module)
+            if name.endswith(("_v", "_orig"))
+        }
+        return {place for place, _ in self._changed()} - computed
+
     def have_changed_in_place(self) -> bool:
         """Tell whether anything has changed since the start that `backup` would not undo."""
         return any(first.differs_from(first.value) for first in self._at_first.values())

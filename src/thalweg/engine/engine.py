@@ -96,6 +96,7 @@ class Engine:
             model.local if isinstance(model, ShardedModel) else models.build(model, recipe.seed)
         )
         self._ranks = selection.ranks_for(self.model, distributed)
+        self._objective = objective
         objective.weigher.is_pooled = recipe.accumulate > 1 or self._ranks.size > 1
         build.prepare_model(self.model, recipe)
         self._device = models.device_of(self.model)

@@ -3,12 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from thalweg.core import models, torch_compat
-from thalweg.core.backups import ModelBackup, ParameterBackup
-from thalweg.engine.change_detection import have_same_bits
+from thalweg.core import models
+from thalweg.core.backups import ModelBackup
 from thalweg.engine.state import Restore, RowFunction, StateRegistry
 
 
@@ -56,30 +54,3 @@ class Buffers:
     def restart_point(self) -> Restore:
         """Cover the whole module, unless `Weights` does: a loss may update its teacher."""
         return ModelBackup(self._module, on_cpu=True).restore if self._persistent else lambda: None
-
-
-class PassBackup(ParameterBackup):
-    """Undoes a forward pass that writes to parameters, as a momentum encoder's does.
-
-    Frozen ones are copied only if they are about as large as the rest, as that encoder is. An
-    adapter's base model might not fit twice.
-    """
-
-    def __init__(self, *modules: nn.Module) -> None:
-        self._parameters = [
-            p
-            for module in modules
-            for p in module.parameters()
-            if type(p) is nn.Parameter and p.layout is torch.strided and not p.is_inference()
-        ]
-        trainable = [p for p in self._parameters if p.requires_grad]
-        fits = sum(p.nbytes for p in self._parameters) <= 3 * sum(p.nbytes for p in trainable)
-        super().__init__(self._parameters if fits else trainable)
-        self._writes = self._count_writes()
-
-    def were_written(self) -> bool:
-        changed = (not have_same_bits(p, value) for p, value in self._saved)
-        return self._count_writes() != self._writes or any(changed)
-
-    def _count_writes(self) -> list[tuple[int, int]]:
-        return [(torch_compat.write_count(p), p.data_ptr()) for p in self._parameters]

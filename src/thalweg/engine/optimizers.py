@@ -62,6 +62,11 @@ class Optimizers:
         """Whether an update may divide by 0. Fused kernels compute in float32."""
         return self._has_float16 and not all(group.get("fused") for group in self._groups())
 
+    @property
+    def has_group_rates(self) -> bool:
+        """Whether some group's rate is not the schedule's own."""
+        return any(ratio != 1 for ratios in self._ratios for ratio in ratios)
+
     def set_lr(self, lr: float | Tensor) -> None:
         for member, ratios in zip(self.members, self._ratios, strict=True):
             ratios += map(self._ratio, member.param_groups[len(ratios) :])  # the user's new groups

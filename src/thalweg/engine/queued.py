@@ -19,11 +19,11 @@ from thalweg.engine.attempt import Attempt, untouched_copy
 from thalweg.engine.compiled.step import CompiledStep
 from thalweg.engine.determinism import Determinism
 from thalweg.engine.engine import Engine
-from thalweg.engine.module_state import PassBackup
 from thalweg.engine.recipe import Recipe
 from thalweg.engine.result import Overflow, StepResult
 from thalweg.engine.state import ForwardSnapshot, Restore, in_turn
 from thalweg.engine.strategies.sharded_model import ShardedModel
+from thalweg.engine.trial import PassBackup, Undone, buffer_shapes
 from thalweg.parallel.context import DistContext
 
 T = TypeVar("T")
@@ -40,6 +40,8 @@ class QueuedEngine(Engine):
 
     Attributes:
         state: The registry, for the trainer's parts as well.
+        undone: What the trial passes have changed in the model and the loss.
+        weigher: That of the training batches.
     """
 
     def __init__(
@@ -52,7 +54,7 @@ class QueuedEngine(Engine):
         determinism: Determinism,
     ) -> None:
         super().__init__(model, loss, recipe, distributed=ranks)
-        self.state = self._state
+        self.state, self.undone, self.weigher = self._state, Undone(), self._objective.weigher
         self._step_rng, self._determinism = rng, determinism
         self._waiting: deque[Sequence[Any]] = deque()
         self._running: deque[Attempt] = deque()
@@ -67,6 +69,11 @@ class QueuedEngine(Engine):
     def is_idle(self) -> bool:
         """Whether the state is that of the last result, with no later step under way."""
         return not self._running
+
+    @property
+    def has_group_rates(self) -> bool:
+        """Whether an optimizer has given some of its groups a rate of their own."""
+        return self._optimizers.has_group_rates
 
     def run(
         self, steps: Iterable[Sequence[Any]], wait_after: Callable[[int], bool]
@@ -148,7 +155,7 @@ class QueuedEngine(Engine):
         self, batches: Sequence[Any], *, backward: bool = False
     ) -> tuple[Score, set[Tensor]]:
         strategy = self._strategy
-        with ForwardSnapshot(self._state).revisited():
+        with ForwardSnapshot(self._state).revisited(), self._noting_changes():
             with strategy.computing():
                 if (score := strategy.forward(batches[0])).weight > 0:
                     strategy.scaled_loss(score)
@@ -165,13 +172,26 @@ class QueuedEngine(Engine):
         parameters = PassBackup(self.model, self._aux_modules)
         restore_attributes = self._attributes.full_backup()
         try:
-            yield
-            self._writes_parameters |= parameters.were_written()
+            with self._noting_changes():
+                yield
+            if parameters.written():
+                self._writes_parameters = True
+                self.undone.parameters |= parameters.changed()
             if self._writes_parameters or self._attributes.have_changed_in_place():
                 self._lookahead = 0  # a step's backup is too shallow to undo such a queued step
         finally:
             parameters.restore()
             restore_attributes()
+            self.undone.attributes -= self._attributes.changed_places()  # what it has set up stays
+
+    @contextmanager
+    def _noting_changes(self) -> Iterator[None]:
+        shapes = buffer_shapes(self.model, self._aux_modules)
+        yield
+        now = buffer_shapes(self.model, self._aux_modules)
+        self.undone.buffers |= {place for place in now if now[place] != shapes.get(place)}
+        self.undone.attributes |= self._attributes.changed_places()
+        self.undone.parameters |= {f"model.{name}" for name in self._unfreezing.flipped()}
 
     @contextmanager
     def validating(self) -> Iterator[None]:

@@ -41,9 +41,12 @@ class Unfreezing:
             if names:
                 self._add(names)
 
+    def flipped(self) -> list[str]:
+        """Name the parameters that have been frozen or unfrozen since the start."""
+        return [n for n, p in self._parameters.items() if p.requires_grad != self._at_first[n]]
+
     def state_dict(self) -> dict[str, Any]:
-        flipped = [n for n, p in self._parameters.items() if p.requires_grad != self._at_first[n]]
-        return {"added": [*self._added], "flipped": flipped}
+        return {"added": [*self._added], "flipped": self.flipped()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for names in state["added"][len(self._added) :]:

@@ -81,11 +81,22 @@ def adagrad(
     return optimizer
 
 
+def is_ours(optimizer: optim.Optimizer) -> bool:
+    """Tell whether a function of this module has made the optimizer."""
+    return densify_gradients in (step_hooks(optimizer) or ())
+
+
+def has_gaps(parameter: Tensor) -> bool:
+    """Tell a slice of a larger tensor, whose entries are not side by side in memory."""
+    if parameter.layout is not torch.strided or parameter.is_contiguous():
+        return False
+    return torch.empty_like(parameter).stride() != parameter.stride()
+
+
 def is_plain_adam(optimizer: optim.Optimizer) -> bool:
     """Tell whether this is the Adam or AdamW of this module, on one device and in one dtype."""
-    is_ours = densify_gradients in (step_hooks(optimizer) or ())
     places = {(p.device, p.dtype) for p in optimized_by(optimizer)}
-    return is_ours and type(optimizer) in (optim.Adam, optim.AdamW) and len(places) == 1
+    return is_ours(optimizer) and type(optimizer) in (optim.Adam, optim.AdamW) and len(places) == 1
 
 
 def direct_adam_step(optimizer: optim.Optimizer, found_inf: Tensor | None) -> bool:
@@ -132,7 +143,7 @@ def _can_fuse(kind: type, parameter: object, devices: tuple[str, ...]) -> bool:
     if kind is optim.SGD and parameter.is_cpu and parameter.element_size() < 4:
         return False  # torch's kernel leaves such weights as they are
     # The kernels walk through raw memory, so a slice's gaps would get other entries' updates.
-    return parameter.is_contiguous() or torch.empty_like(parameter).stride() == parameter.stride()
+    return not has_gaps(parameter)
 
 
 def densify_gradients(optimizer: optim.Optimizer, *arguments: Any) -> None:
