@@ -100,12 +100,11 @@ class Matcher:
     def _examine(self, directory: RunDirectory, record: Record) -> Match:
         job = self._described.as_for(record)
         is_borrowed = record.fingerprint[identity.WEIGHTS] != job.fingerprint[identity.WEIGHTS]
-        is_repeatable = is_borrowed or self._check_first_loss(record, job)
         match = Match(directory.path, record, directory.last_step(record))
-        if record.evidence is None or not match.step:
+        review = self._review(match, directory) if record.evidence and match.step else None
+        is_repeatable = is_borrowed or self._check_first_loss(record, job)
+        if review is None:
             return match
-
-        review = self._review(match, directory)
         code = self._code_differences(record, review)
         if is_borrowed:  # the model has left its initial weights, so no step can be made again
             code = []
