@@ -119,7 +119,7 @@ def take_over(
         starts=record.starts,
         nondeterministic=record.nondeterministic,
         verified=record.verified,
-        evidence=job.evidence and job.evidence | {"since": steps[-1]},
+        evidence=job.evidence and dataclasses.replace(job.evidence, since=steps[-1]),
     )
     if holds_last_weights(record, job):  # which say nothing of how the job starts
         initial = {identity.WEIGHTS: record.fingerprint[identity.WEIGHTS]}

@@ -43,7 +43,7 @@ class RunDirectory:
     def last_step(self, record: Record) -> int:
         """Return the step that the run has ended at, or would go on from."""
         if record.status == "finished" and record.evidence:
-            return int(record.evidence["steps"])
+            return record.evidence.steps
         return max(self.checkpoints.steps(), default=0)
 
     @contextmanager

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from thalweg.core import files
 from thalweg.core.access_log import Access, Kind
@@ -17,7 +17,10 @@ from thalweg.runs.file_hashing import BackgroundHasher, Stamp, content_digest, s
 
 # The training data's loading; the model, the loss, hooks and validation that steers; other `val`.
 Reader = Literal["data", "step", "val"]
+READERS: tuple[Reader, ...] = get_args(Reader)
 Key = tuple[Reader, str, str]  # the reader, "file", "folder", "variable" or "external", and a name
+
+HASHING_SECONDS = 1.0
 
 
 class Entry(NamedTuple):
@@ -150,9 +153,10 @@ class Inputs:
                     review.doubts.setdefault(reader, f"the {sort} {name}")
         return review
 
-    def stop_hashing(self, patience: float) -> None:
-        """Wait at most so many seconds for the digests."""
+    def close(self, path: Path, patience: float = HASHING_SECONDS) -> int:
+        """Wait at most so many seconds for the files' digests, and then `save`."""
         self._hasher.stop(patience)
+        return self.save(path)
 
     def resume_hashing(self) -> None:
         """Queue the stored files that have no digest yet."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,13 +19,14 @@ from torch import nn
 
 from thalweg.core import files, models
 from thalweg.core.checks import too_new
+from thalweg.runs.evidence import Evidence, Verification
+
+T = TypeVar("T")
 
 FORMAT = 1
 FILE = "run.json"
 
 _STATUSES = ("running", "interrupted", "failed", "finished")
-_EVIDENCE = {"since", "steps", "inputs_size", "mapped", "blind_spot"}
-_EVIDENCE |= {"content", "hooks", "workers", "sources"}
 
 
 @dataclass(kw_only=True)
@@ -48,9 +49,7 @@ class Record:
             their file's checksum.
         nondeterministic: The operations and settings that keep the run from being exact.
         evidence: What is compared besides the fingerprint. None for a run of an earlier release.
-        verified: For each time that steps were made again to check a job that differed: the
-            "changes", the "step" that the run was at, the intervals "repeated", and whether that
-            was "complete".
+        verified: Each time that a job which differed has made the run's steps again.
     """
 
     name: str | None
@@ -71,8 +70,8 @@ class Record:
     val: str | None = None
     weights: dict[str, str] | None = None
     nondeterministic: list[str] = field(default_factory=list)
-    evidence: dict[str, Any] | None = None
-    verified: list[dict[str, Any]] = field(default_factory=list)
+    evidence: Evidence | None = None
+    verified: list[Verification] = field(default_factory=list)
 
     @property
     def last_started(self) -> str:
@@ -101,21 +100,25 @@ class Record:
 
     @classmethod
     def _checked(cls, content: dict[str, Any]) -> "Record":
-        record = cls(**{name: content[name] for name in _FIELDS & content.keys()})
+        record = _built(cls, content)
+        record.evidence = content.get("evidence") and _built(Evidence, content["evidence"])
+        record.verified = [_built(Verification, entry) for entry in content.get("verified", ())]
         record.summary = {name: float(value) for name, value in record.summary.items()}
         tables = record.recipe, record.config, record.first_loss, record.weights or {}
         if not (
             record.status in _STATUSES
             and all(isinstance(table, dict) for table in tables)
             and all(isinstance(part, str) for part in record.fingerprint.values())
-            and all(isinstance(entry["time"], str) for entry in (*record.starts, *record.verified))
-            and (record.evidence is None or record.evidence.keys() >= _EVIDENCE)
+            and all(isinstance(start["time"], str) for start in record.starts)
         ):
             raise ValueError("its entries are not those of a run")
         return record
 
 
-_FIELDS = {entry.name for entry in dataclasses.fields(Record)}
+def _built(kind: type[T], content: dict[str, Any]) -> T:
+    """Build a dataclass, without the entries that a later release has added."""
+    names = {entry.name for entry in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: content[name] for name in names & content.keys()})
 
 
 def factory_name(model: models.ModelSource) -> str | None:

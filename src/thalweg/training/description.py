@@ -1,4 +1,4 @@
-"""A job as its record describes it, and how that compares with a stored run's."""
+"""A job as its record describes it."""
 
 import dataclasses
 import hashlib
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,12 +18,12 @@ from thalweg.core.fingerprint import UnfingerprintableError, fingerprint
 from thalweg.core.settings import fields_of
 from thalweg.core.thinned import thinning_of
 from thalweg.data.indexed import IndexedSource
-from thalweg.engine.recipe import identity_of
+from thalweg.engine.recipe import Recipe, identity_of
 from thalweg.parallel import devices
-from thalweg.runs import identity
+from thalweg.runs import identity, lookup
 from thalweg.runs.data_files import DataFiles
-from thalweg.runs.directory import RunDirectory
-from thalweg.runs.inputs import Inputs, Reader, Review
+from thalweg.runs.evidence import Evidence
+from thalweg.runs.inputs import READERS, Reader
 from thalweg.runs.record import Record, model_name, plain
 from thalweg.runs.survey import Survey
 from thalweg.training.job import Job
@@ -42,6 +42,7 @@ class Description:
     """
 
     record: Record
+    evidence: Evidence
     format_1: Record | None
     surveys: Mapping[Reader, Survey]
     hashed_by_format_1: set[str]
@@ -51,15 +52,6 @@ class Description:
     def as_for(self, stored: Record) -> Record:
         """Return the record whose fingerprint can be compared with this run's."""
         return self.format_1 if stored.evidence is None and self.format_1 else self.record
-
-    def differs_in(self, evidence: str, stored: Record) -> bool:
-        """Tell whether a run has recorded another value for this part of its evidence."""
-        own, other = self.record.evidence, stored.evidence
-        return bool(own and other and own[evidence] != other[evidence])
-
-    def has_news_for(self, stored: Record) -> bool:
-        """Tell whether the run's evidence differs in what a later start would check again."""
-        return any(self.differs_in(name, stored) for name in ("hooks", "workers", "mapped"))
 
     def is_on_platform_of(self, stored: Record) -> bool:
         """Tell whether each start of the run would have loaded a batch with today's bits."""
@@ -71,29 +63,19 @@ class Description:
 
     def named_inputs(self, reader: Reader, observed: list[Access]) -> list[Access]:
         """Return the files that this reader may use unobserved, for a run to watch."""
-        assert self.record.evidence
         survey = self.surveys[reader]
         named = survey.files() if reader == "step" else survey.data_files(self.root, observed)
-        return [*(("named", path) for path in self.record.evidence["mapped"][reader]), *named]
+        return [*(("named", path) for path in self.evidence.mapped[reader]), *named]
 
-    def review(
-        self,
-        directory: RunDirectory,
-        stored: Record,
-        accesses: Mapping[Reader, list[Access]],
-        *,
-        thorough: bool = False,
-    ) -> tuple[Inputs, Review]:
-        """Look at all that a run has read. The arguments are as for `Inputs.review`."""
-        assert stored.evidence
-        assert self.record.evidence
-        if (inputs := Inputs.read(directory.inputs, stored.evidence["inputs_size"])) is None:
-            lost = f"its inputs, as {directory.inputs} is missing or damaged"
-            return Inputs(), Review(doubts={"data": lost, "val": lost})
-        old, new = stored.evidence["mapped"], self.record.evidence["mapped"]
-        moved = {a: b for reader in old for a, b in zip(old[reader], new[reader], strict=False)}
-        written = [name for own in accesses.values() for kind, name in own if kind == "written"]
-        return inputs, inputs.review(moved, written, thorough=thorough)
+
+def may_have_format_1_run(options: FitOptions, recipe: Recipe) -> bool:
+    """Tell whether finding the job's run takes the fingerprint of format 1 as well."""
+    if isinstance(options.resume, Path):
+        return Record.read(options.resume).evidence is None
+    with suppress(UnfingerprintableError):  # then that release has refused the job
+        settings = identity.setting_parts(identity_of(recipe), options.config, format_1=True)
+        return options.resume and lookup.has_format_1_run(options.root, options.name, settings)
+    return False
 
 
 def describe(job: Job, options: FitOptions) -> Description:
@@ -112,7 +94,7 @@ def describe(job: Job, options: FitOptions) -> Description:
             old_files = DataFiles(job.format_1_identity.paths)
     val_mapped = job.digest_val()
     job.hooks = [*filter(job.user_state().is_reached_by, options.hooks)] if options.hooks else []
-    surveys = {reader: Survey(*job.objects_of(reader)) for reader in get_args(Reader)}
+    surveys = {reader: Survey(*job.objects_of(reader)) for reader in READERS}
     evidence = _evidence(job, surveys, val_mapped)
 
     first_loss = job.try_first_batches()
@@ -135,27 +117,23 @@ def describe(job: Job, options: FitOptions) -> Description:
     if old_parts is not None:
         old_parts, hashed = old_parts | old_files.parts(), old_files.hashed
         format_1 = dataclasses.replace(record, fingerprint=old_parts, evidence=None)
-    return Description(record, format_1, surveys, hashed, options.root, job.ranks.size)
+    return Description(record, evidence, format_1, surveys, hashed, options.root, job.ranks.size)
 
 
-def _evidence(job: Job, surveys: Mapping[Reader, Survey], val_mapped: list[str]) -> dict[str, Any]:
-    """Return what is stored beside the fingerprint. A difference in it calls for a check."""
+def _evidence(job: Job, surveys: Mapping[Reader, Survey], val_mapped: list[str]) -> Evidence:
     known = job.identity.known()
     hooks = [*job.hooks, *torch_compat.global_forward_hooks()]
     sources = {Path(name) for reader in ("data", "step") for name in surveys[reader].sources}
     checksums = sorted(files.checksum(path) for path in sources if path.is_file())
     was_used = "a cache that an earlier job may have filled" if job.identity.were_used else None
-    return {
-        "since": 0,  # the steps up to this one are another job's
-        "steps": 0,  # this and the next are set once the run is finished
-        "inputs_size": 0,
-        "content": job.identity.content(),
-        "hooks": [job.user_state().digest_of_hook(hook, known) for hook in hooks],
-        "workers": _workers(job, surveys["data"]),
-        "sources": hashlib.sha256(repr(checksums).encode()).hexdigest(),
-        "blind_spot": surveys["data"].note_blind_spot(was_used),
-        "mapped": job.identity.mapped() | {"val": val_mapped},
-    }
+    return Evidence(
+        content=job.identity.content(),
+        sources=hashlib.sha256(repr(checksums).encode()).hexdigest(),
+        hooks=[job.user_state().digest_of_hook(hook, known) for hook in hooks],
+        workers=_workers(job, surveys["data"]),
+        mapped=job.identity.mapped() | {"val": val_mapped},
+        blind_spot=surveys["data"].note_blind_spot(was_used),
+    )
 
 
 def _workers(job: Job, survey: Survey) -> list[Any] | None:

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,34 +13,31 @@ from torch.utils.data import DataLoader
 
 from thalweg.core import models
 from thalweg.core.checks import check_bool
-from thalweg.core.fingerprint import UnfingerprintableError
-from thalweg.core.notices import logger, warn
+from thalweg.core.notices import warn
 from thalweg.core.objective import Loss
 from thalweg.core.probes import Probe, checked_probes
 from thalweg.core.seeding import has_drawn_unseeded
 from thalweg.data.eval_data import Data
 from thalweg.data.indexed import IndexedSource
-from thalweg.engine.recipe import Recipe, identity_of, require_recipe
+from thalweg.engine.recipe import Recipe, require_recipe
 from thalweg.engine.strategies.selection import check_shardable
 from thalweg.parallel.context import ALONE, DistContext, current_context, single_process
 from thalweg.parallel.devices import Devices
 from thalweg.parallel.launch import launch
 from thalweg.parallel.process_group import is_a_rank, local_size
-from thalweg.runs import changes, identity, lookup
+from thalweg.runs import lookup
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.record import FILE, Record, factory_name
 from thalweg.runs.run import Run, RunSource
 from thalweg.runs.snapshots import Snapshots
 from thalweg.runs.trackers.mirror import catch_up, checked_trackers, mirroring
 from thalweg.training.checkpoint_schedule import CheckpointSchedule
-from thalweg.training.claim import Claim, OvertakenError, claim
-from thalweg.training.description import Description, describe
+from thalweg.training.description import describe, may_have_format_1_run
 from thalweg.training.job import Job
 from thalweg.training.loop import Loop
-from thalweg.training.matching import Match, Matcher
 from thalweg.training.observers import Observers
 from thalweg.training.options import FitOptions, Hook, check_labels, checked_hooks, chosen_run
-from thalweg.training.replay import Replay
+from thalweg.training.run_search import RunSearch
 from thalweg.training.trainer import Trainer
 
 _FILE_SYSTEM_DELAY = 30.0  # seconds for a network file system to show what another machine made
@@ -145,15 +142,15 @@ def _fit_on_rank(
     make_job: Callable[..., Job], recipe: Recipe, options: FitOptions, ranks: DistContext
 ) -> Run:
     """Find the job's run, and then skip it, resume it or start it."""
-    job = make_job(
-        ranks, format_1=ranks.on_rank_zero(partial(_may_have_format_1_run, options, recipe))
-    )
+    format_1 = ranks.on_rank_zero(partial(may_have_format_1_run, options, recipe))
+    job = make_job(ranks, format_1=format_1)
     with job.running(), single_process(), ExitStack() as held:
         observers = Observers(job, options.snapshots, options.histograms, options.probes)
         described = describe(job, options)
         _compare_ranks(job, described.record, options.is_copy)
         loop = Loop(job)
-        path, is_finished, claimed = _open_run(job, loop, described, options, held)
+        search = RunSearch(job, loop, described, options)
+        path, is_finished = search.open(held)
         directory = RunDirectory(path)
         if is_finished:
             if ranks.is_rank_zero:
@@ -161,58 +158,10 @@ def _fit_on_rank(
                 catch_up(path, options.trackers)
             return Run(path, job.model)
         _require_shared(path, ranks)
-        trainer = Trainer(job, loop, directory, claimed, options, observers)
+        trainer = Trainer(job, loop, directory, search.claimed, options, observers)
         with mirroring(path, options.trackers if ranks.is_rank_zero else ()):
             trainer.train()
     return Run(path, job.model, job.engine.steps - trainer.first_step)
-
-
-def _may_have_format_1_run(options: FitOptions, recipe: Recipe) -> bool:
-    if isinstance(options.resume, Path):
-        return Record.read(options.resume).evidence is None
-    with suppress(UnfingerprintableError):  # which is raised again, once the job is checked
-        settings = identity.setting_parts(identity_of(recipe), options.config, format_1=True)
-        return options.resume and lookup.has_format_1_run(options.root, options.name, settings)
-    return False
-
-
-def _open_run(
-    job: Job, loop: Loop, described: Description, options: FitOptions, held: ExitStack
-) -> tuple[Path, bool, Claim | None]:
-    """Return the run's folder, whether it is finished, and on rank 0 the claim to train it."""
-    replay = Replay(job, loop)
-    matcher, match, claimed = Matcher(job, replay, described), Match(options.root), None
-
-    def find() -> None:
-        nonlocal match
-        if isinstance(options.resume, Path):
-            match = matcher.choose(options.resume)
-        elif options.resume:
-            match = matcher.find(options.root)
-        else:
-            lookup.check_root(options.root)
-            match = Match(lookup.make_fresh(options.root, described.record))
-
-    def take() -> tuple[Path, bool]:
-        nonlocal claimed
-        claimed = held.enter_context(claim(job, described, match))
-        if claimed and claimed.is_new:
-            _announce(match.folder, described.record, matcher.refusals, options)
-        return match.folder, claimed is None
-
-    while True:
-        replay.rank_zero.run(find)
-        with suppress(OvertakenError):
-            return *job.rank_zero.run(take), claimed
-
-
-def _announce(path: Path, job: Record, refusals: Mapping[Path, str], options: FitOptions) -> None:
-    if options.resume is False:
-        logger.info(f"New run {path}, since a fresh one was asked for.")
-    else:
-        changes.announce(
-            path, job, refusals, instance=options.is_instance, unseeded=options.is_unseeded
-        )
 
 
 def _compare_ranks(job: Job, described: Record, is_copy: bool) -> None:

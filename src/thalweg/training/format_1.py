@@ -21,16 +21,15 @@ def warn_of_faults(run: str, job: Job, described: Description, stored: Record) -
 
 def _oversights(job: Job, described: Description, stored: Record) -> list[str]:
     """Name what this job depends on, and the fingerprint of format 1 leaves out."""
-    evidence, surveys = described.record.evidence, described.surveys
-    assert evidence
+    evidence, surveys = described.evidence, described.surveys
     accesses = [*job.accesses()["data"], *job.accesses()["step"], *surveys["data"].files()]
     read = {os.path.normpath(name) for kind, name in accesses if kind == "read"}
     read -= {os.path.normpath(name) for kind, name in accesses if kind == "written"}
     unseen = {
         "the content of all files that the job reads": not read <= described.hashed_by_format_1,
         "what the job gets from outside": any(k in ("external", "variable") for k, _ in accesses),
-        "hooks that can change the job": evidence["hooks"],
-        "the loader's workers": evidence["workers"],
+        "hooks that can change the job": evidence.hooks,
+        "the loader's workers": evidence.workers,
         "scripted or dispatched functions": any(s.has_hidden_code for s in surveys.values()),
     }
     faults = []

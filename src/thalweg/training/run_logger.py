@@ -3,6 +3,7 @@
 import time
 import traceback
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from thalweg.core import files
@@ -10,6 +11,7 @@ from thalweg.core.notices import logger, warn
 from thalweg.parallel import devices
 from thalweg.runs import identity
 from thalweg.runs.directory import RunDirectory
+from thalweg.runs.inputs import HASHING_SECONDS
 from thalweg.runs.metrics import MetricsWriter, read_summary
 from thalweg.runs.record import start_at
 from thalweg.runs.step_digests import DigestWriter
@@ -18,8 +20,7 @@ from thalweg.training.job import Job
 from thalweg.training.loop import Made
 from thalweg.training.position import Position
 
-# How long a run's end waits for the digests of its files, and what share of its time on top.
-_HASHING_SECONDS, _HASHING_SHARE = 1.0, 0.02
+_HASHING_SHARE = 0.02  # of a run's time, for which its end waits for the digests of its files
 
 
 class RunLogger:
@@ -104,10 +105,10 @@ class RunLogger:
             record.summary |= best["metrics"]
             record.best_step = best["step"]
         record.weights = directory.save_weights(job.model)
-        self._inputs.stop_hashing(_HASHING_SECONDS + _HASHING_SHARE * self._at.seconds)
-        inputs_size = self._inputs.save(directory.inputs)
+        patience = HASHING_SECONDS + _HASHING_SHARE * self._at.seconds
+        size = self._inputs.close(directory.inputs, patience)
         if record.evidence:
-            record.evidence |= {"steps": job.engine.steps, "inputs_size": inputs_size}
+            record.evidence = replace(record.evidence, steps=job.engine.steps, inputs_size=size)
         record.status = "finished"
         record.write(directory.path)
         directory.checkpoints.keep(1)
@@ -120,8 +121,7 @@ class RunLogger:
         record.error = traceback.format_exception_only(cause)[0].strip() if failed else None
         record.weights = {"fingerprint": identity.weights_digest(self._job.model)}
         record.write(self._directory.path)
-        self._inputs.stop_hashing(0)
-        self._inputs.save(self._directory.inputs)
+        self._inputs.close(self._directory.inputs)
 
     def note_nondeterminism(self) -> None:
         """Store and announce any new reason why the run is not exact."""

@@ -1,0 +1,60 @@
+"""The entries of `run.json` that say what was checked besides the fingerprint."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """What a job may differ in and still be a run's own, once a check has shown that.
+
+    Attributes:
+        content: The digest of the training data's tensors and large collections, without code.
+        sources: The digest of the files that hold the user's code.
+        hooks: The digests of the hooks that can change the job.
+        workers: Their number and their set-up, if batches can depend on those.
+        mapped: For each reader of inputs, the files that count by content and not by name.
+        blind_spot: Why the loading may read files unobserved, if it may.
+        since: The steps up to this one were made by another job, which was continued on purpose.
+        steps: How many there were, once the run is finished.
+        inputs_size: The length of `inputs.jsonl`, likewise.
+    """
+
+    content: str
+    sources: str
+    hooks: list[str]
+    workers: list[Any] | None
+    mapped: dict[str, list[str]]
+    blind_spot: str | None
+    since: int = 0
+    steps: int = 0
+    inputs_size: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    """A job that differed from the run has made its steps again, with the same results.
+
+    Attributes:
+        changes: What it differed in. The steps up to `step` were made before that change.
+        repeated: The first and the last step of each interval that it made again.
+    """
+
+    time: str
+    changes: list[str]
+    step: int
+    repeated: list[list[int]]
+
+    @property
+    def is_complete(self) -> bool:
+        return self.repeated == [[1, self.step]]
+
+    def caveat(self) -> str:
+        """Say what an incomplete check has left open, and the way out."""
+        first = self.repeated[-1][0]
+        return (
+            f"Steps 1 to {self.step} were made by the old code, before a change to "
+            f"{', '.join(self.changes)}. Step 1 and steps {first} to {self.step} came out the same "
+            f"with the change, and steps 2 to {first - 1} were not checked. If it acts only there, "
+            "start afresh with resume=False or --fresh."
+        )

@@ -1,0 +1,88 @@
+"""Finding the job's run among all under a root, and claiming it."""
+
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from thalweg.core.notices import logger
+from thalweg.runs import changes, lookup
+from thalweg.runs.directory import RunDirectory
+from thalweg.runs.record import Record
+from thalweg.training.claim import Claim, Claimant, OvertakenError
+from thalweg.training.description import Description
+from thalweg.training.examination import Examination, Match, OtherJobError, is_short
+from thalweg.training.job import Job
+from thalweg.training.loop import Loop
+from thalweg.training.options import FitOptions
+from thalweg.training.replay import Replay
+
+_MOST_REPLAYED = 3  # runs of other code, for one start
+
+
+class RunSearch:
+    """Rank 0 searches, and the others take part in its checks.
+
+    Attributes:
+        claimed: On rank 0, the claim to train the run that `open` has returned, if it needs that.
+    """
+
+    def __init__(self, job: Job, loop: Loop, described: Description, options: FitOptions) -> None:
+        self._job, self._described, self._options = job, described, options
+        self._replay = Replay(job, loop)
+        self._match = Match(options.root)
+        self._refusals: dict[Path, str] = {}
+        self.claimed: Claim | None = None
+
+    def open(self, held: ExitStack) -> tuple[Path, bool]:
+        """Return the run's folder, and whether its result is in the model. `held` gets the lock."""
+        while True:
+            self._replay.rank_zero.run(self._find)
+            with suppress(OvertakenError):
+                return self._job.rank_zero.run(lambda: self._claim(held))
+
+    def _find(self) -> None:
+        root, resume = self._options.root, self._options.resume
+        if isinstance(resume, Path):
+            self._match = self._examination(resume, Record.read(resume)).accept()
+        elif resume:
+            self._match = self._own_run()
+        else:
+            lookup.check_root(root)
+            self._match = Match(lookup.make_fresh(root, self._described.record))
+
+    def _own_run(self) -> Match:
+        """Return the job's run that was started last, or else a folder for a new one."""
+        root, described = self._options.root, self._described
+        own, others = lookup.candidates(root, described.record, described.format_1)
+        others = [run for run in others if self._is_worth_replaying(*run)][:_MOST_REPLAYED]
+        for folder, record in own + others:
+            try:
+                return self._examination(folder, record).verify()
+            except OtherJobError as refusal:
+                self._refusals[folder] = str(refusal)
+        return Match(lookup.new_folder(root, described.record, self._refusals))
+
+    def _is_worth_replaying(self, folder: Path, record: Record) -> bool:
+        directory, own, old = RunDirectory(folder), self._described.evidence, record.evidence
+        if record.status != "finished":
+            return bool(directory.checkpoints.steps()) and directory.is_abandoned()
+        # Checking takes as long as training, so edited code gets a run of its own. But a script
+        # whose values differ at each start must not make a new one each time.
+        is_unedited = old is not None and (old.sources, old.content) == (own.sources, own.content)
+        return is_unedited and is_short(record)
+
+    def _examination(self, folder: Path, record: Record) -> Examination:
+        return Examination(self._job, self._replay, self._described, folder, record)
+
+    def _claim(self, held: ExitStack) -> tuple[Path, bool]:
+        self.claimed = held.enter_context(Claimant(self._job, self._described, self._match).claim())
+        if self.claimed and self.claimed.is_new:
+            self._announce(self._match.folder)
+        return self._match.folder, self.claimed is None
+
+    def _announce(self, folder: Path) -> None:
+        options, job = self._options, self._described.record
+        if options.resume is False:
+            logger.info(f"New run {folder}, since a fresh one was asked for.")
+        else:
+            model = {"instance": options.is_instance, "unseeded": options.is_unseeded}
+            changes.announce(folder, job, self._refusals, **model)
