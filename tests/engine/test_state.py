@@ -112,3 +112,12 @@ def test_a_step_drives_a_list_of_optimizers_as_a_hand_written_loop_does(monkeypa
         for optimizer in by_hand:
             optimizer.step()
     assert_same_bits(engine.model, model)
+
+
+@pytest.mark.parametrize("name", ["optimizer", "scaler"])
+def test_replacing_a_part_that_the_recipe_builds_is_refused(name):
+    engine = tw.Engine(mlp, loss, tw.Recipe(steps=1))
+    own = getattr(engine, name)
+    with pytest.raises(AttributeError, match=rf"Recipe\({name}="):
+        setattr(engine, name, copy.copy(own))
+    assert getattr(engine, name) is own

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from torch.optim import Optimizer
+
 from thalweg.core import models
 from thalweg.core.batches import clone, cpu_copy
 from thalweg.core.checks import check_nonnegative
@@ -17,6 +19,7 @@ from thalweg.core.seeding import RNGState
 from thalweg.engine import build
 from thalweg.engine.amp.precision import MixedPrecision
 from thalweg.engine.amp.registry import create_scaler
+from thalweg.engine.amp.scalers import Scaler
 from thalweg.engine.attempt import Attempt, untouched_copy
 from thalweg.engine.attributes import Attributes
 from thalweg.engine.boost.adasum import nodes_for
@@ -63,8 +66,6 @@ class Engine:
     Attributes:
         model: The module that is trained in place. A factory is called under the recipe's seed.
         recipe: As it was given.
-        optimizer: Built from the recipe.
-        scaler: The loss scaler, likewise.
         precision: A context in which the model computes as in training, for validation.
 
     Example:
@@ -103,8 +104,9 @@ class Engine:
         trainable = [p for p in self.model.parameters() if p.requires_grad]
         members = build.optimizers_for(self.model, recipe, trainable)
         self._optimizers = Optimizers(members, self._schedule(0) if boost.dim_reduce else recipe.lr)
-        self.optimizer = self._optimizers.members[0]
-        self.scaler = create_scaler(recipe.scaler, recipe.scaler_args, recipe.precision, self.model)
+        self._scaler = create_scaler(
+            recipe.scaler, recipe.scaler_args, recipe.precision, self.model
+        )
         self.precision = MixedPrecision(self.model, recipe.precision)
 
         freeze, guard = boost.grad_freeze, recipe.spike_guard
@@ -137,6 +139,30 @@ class Engine:
         modules = [*self.model.modules(), *self._aux_modules.modules()]
         step = CompiledStep if recipe.compile else Step
         self._step = step(self._strategy, components, recipe, modules)
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """Built from the recipe. It may be changed in place, but not replaced."""
+        return self._optimizers.members[0]
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer) -> None:
+        raise AttributeError(
+            "An Engine's optimizer cannot be replaced. Give Recipe(optimizer=...) its class or a "
+            "name from tw.optim.register, or change engine.optimizer.param_groups in place."
+        )
+
+    @property
+    def scaler(self) -> Scaler:
+        """The loss scaler, built from the recipe. It cannot be replaced."""
+        return self._scaler
+
+    @scaler.setter
+    def scaler(self, scaler: Scaler) -> None:
+        raise AttributeError(
+            "An Engine's scaler cannot be replaced. Choose it with Recipe(scaler=..., "
+            "scaler_args=...), after tw.amp.register_scaler for a class of your own."
+        )
 
     @property
     def steps(self) -> int:
