@@ -131,8 +131,8 @@ def test_harmless_oddities_have_none(make):
 )
 def test_faults_of_the_optimizer(make, optimizer, part):
     if callable(optimizer):
-        tw.optim.register("two rates", optimizer)
-        optimizer = "two rates"
+        tw.optim.register("rates of its own", optimizer)
+        optimizer = "rates of its own"
     assert_names(faults(make, recipe=tw.Recipe(epochs=2, optimizer=optimizer)), part)
 
 
@@ -141,9 +141,18 @@ def test_sgd_moved_16_bit_weights_on_a_gpu():
     assert faults(lambda: linear().bfloat16(), recipe=recipe, starts=starts) == []
 
 
+class Summing(unusual.Layer):
+    def prepare(self):
+        self.total = torch.zeros(8)
+
+    def before(self, x):
+        return x - self.total.add_(x.mean((0, 1)))
+
+
 @pytest.mark.parametrize(
     ("make", "loss", "place"),
     [
+        (Summing, mse, "model.total"),
         (unusual.Standardising, mse, "model.is_ready"),
         (unusual.Recurrent, mse, "model.hidden"),
         (unusual.InPlace, mse, "model.counts"),

@@ -12,6 +12,7 @@ from support.unusual import (
     Growing,
     GrowingCache,
     Hooking,
+    InPlace,
     Layer,
     Momentum,
     Recurrent,
@@ -90,7 +91,20 @@ def test_a_bad_step_leaves_no_trace_in_attributes_or_new_buffers(make, bad, look
     assert_close(run.model, by_hand(make, good))
 
 
-@pytest.mark.parametrize("make", [Recurrent, Momentum])
+class Logging(Layer):
+    """Changes its containers only at lengths that no trial pass sees."""
+
+    def prepare(self):
+        self.shifts, self.gains = [], {"all": [1.0]}
+
+    def before(self, x):
+        if x.shape[1] == 2:
+            self.shifts.append(1.0)
+            self.gains["all"][0] *= 2
+        return x * self.gains["all"][0] + sum(self.shifts)
+
+
+@pytest.mark.parametrize("make", [Recurrent, Momentum, InPlace, Logging])
 def test_validation_does_not_reach_the_weights(make):
     assert_close(fit(make, val=sequences((9, 2))).model, by_hand(make))
 

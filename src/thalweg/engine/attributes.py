@@ -82,19 +82,29 @@ class Attributes:
 
         return restore
 
-    def full_backup(self) -> Restore:
-        """Return a function that also undoes changes in place, such as an `append`."""
-        contents = Contents(self._parts())
+    def deep_backup(self, *, with_tensors: bool) -> Restore:
+        """Return a function that also undoes changes in place, such as an `append`.
+
+        Args:
+            with_tensors: Copy tensors and arrays as well as containers. They may be large.
+        """
+        left_out = () if with_tensors else (Tensor, np.ndarray)
+        contents = Contents(part for part in self._parts() if not isinstance(part, left_out))
         rebind, structure = self.backup(), self._structure()
 
         def restore() -> None:
             rebind()
             if self._structure() == structure:
                 contents.restore()
-            objects = [(place, v) for place, v in self._changed() if not _is_storable(v)]
-            self._at_first |= {place: Watched(value) for place, value in objects}
 
         return restore
+
+    def accept_setup(self) -> set[str]:
+        """Name the assignments that have outlasted a trial pass. Its objects count as the start."""
+        changed, first = dict(self._changed()), self._at_first
+        kept = {p for p, value in changed.items() if p not in first or first[p].value is not value}
+        first |= {p: Watched(value) for p, value in changed.items() if not _is_storable(value)}
+        return kept
 
     def restart_point(self) -> Restore:
         """Undo everything, also what a pass has set up, since the next one will do so again."""

@@ -58,7 +58,7 @@ class QueuedEngine(Engine):
         self._step_rng, self._determinism = rng, determinism
         self._waiting: deque[Sequence[Any]] = deque()
         self._running: deque[Attempt] = deque()
-        self._writes_parameters = False
+        self._writes_parameters = self._writes_attributes = False  # in place, in a trial pass
         self._changes_batches = True  # until the trial pass shows that the loss does not
         self._lookahead = 0 if self._freezer else LOOKAHEAD.get(self._device.type, 0)
         self._compiler = self._step.compiler if isinstance(self._step, CompiledStep) else None
@@ -170,19 +170,20 @@ class QueuedEngine(Engine):
     def preserved(self) -> Iterator[None]:
         """Undo what a block's passes do to parameters and attributes, in place too."""
         parameters = PassBackup(self.model, self._aux_modules)
-        restore_attributes = self._attributes.full_backup()
+        restore_attributes = self._attributes.deep_backup(with_tensors=True)
         try:
             with self._noting_changes():
                 yield
             if parameters.written():
                 self._writes_parameters = True
                 self.undone.parameters |= parameters.changed()
-            if self._writes_parameters or self._attributes.have_changed_in_place():
+            self._writes_attributes |= self._attributes.have_changed_in_place()
+            if self._writes_parameters or self._writes_attributes:
                 self._lookahead = 0  # a step's backup is too shallow to undo such a queued step
         finally:
             parameters.restore()
             restore_attributes()
-            self.undone.attributes -= self._attributes.changed_places()  # what it has set up stays
+            self.undone.attributes -= self._attributes.accept_setup()
 
     @contextmanager
     def _noting_changes(self) -> Iterator[None]:
@@ -195,12 +196,13 @@ class QueuedEngine(Engine):
 
     @contextmanager
     def validating(self) -> Iterator[None]:
-        """Undo a block's assignments to attributes, and its writes to parameters.
+        """Undo what a block does to attributes and parameters.
 
         The validation data is no part of a job's identity, so it must not reach the weights.
+        Tensors are copied only for a model whose trial pass has written in place.
         """
         with ExitStack() as undo:
-            undo.callback(self._attributes.backup())
+            undo.callback(self._attributes.deep_backup(with_tensors=self._writes_attributes))
             if self._writes_parameters:
                 undo.callback(PassBackup(self.model, self._aux_modules).restore)
             yield
