@@ -138,6 +138,20 @@ def test_a_loss_with_state_restarts(kind):
     check_restarts(lambda: unusual.linear, make_loss, unusual.sequences(), tw.Recipe(steps=50))
 
 
+def test_an_optimizer_that_counts_outside_its_state_restarts():
+    class Slowing(torch.optim.SGD):
+        def __init__(self, params, lr, weight_decay=0.0):
+            super().__init__(params, lr)
+            self.calls = 0
+
+        def step(self):
+            self.calls += 1
+            self.param_groups[0]["lr"] /= self.calls
+            super().step()
+
+    check_restarts(lambda: mlp, lambda: loss, loader(), tw.Recipe(steps=50, optimizer=Slowing))
+
+
 def test_a_refused_step_that_nobody_has_read_does_not_halt_the_restarted_engine(monkeypatch):
     monkeypatch.setitem(queued.LOOKAHEAD, "cpu", 2)
     good = next(iter(loader()))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from thalweg.core import models, torch_compat
 from thalweg.core.batches import clone, cpu_copy, map_leaves, tensors
 from thalweg.core.norms import all_finite
 from thalweg.engine.change_detection import Contents
-from thalweg.engine.state import Restore, RowFunction, StateRegistry
+from thalweg.engine.state import Restore, RowFunction, StateRegistry, in_turn
 from thalweg.optim.fused import densify_gradients, direct_adam_step, is_plain_adam
 
 # With fused=True, these leave everything as it is while their attribute `found_inf` is 1.
@@ -154,17 +155,10 @@ class Optimizers:
         """Undo the moments and the settings, and drop later optimizers and groups."""
         lists = [self.members, self.parameters, self.dense_parameters, self._direct, self._ratios]
         contents, moments = Contents([*lists, *self._ratios]), cpu_copy(self.state_dict())
-        groups = [[_copy_of_group(g) for g in member.param_groups] for member in self.members]
-
-        def restore() -> None:
-            contents.restore()
-            self._survey()
-            for member, own in zip(self.members, groups, strict=True):
-                member.state.clear()
-                member.param_groups[:] = map(_copy_of_group, own)
-            self.load_state_dict(moments)
-
-        return restore
+        settings = in_turn([_settings_backup(member) for member in self.members])
+        return in_turn(
+            [contents.restore, self._survey, settings, partial(self.load_state_dict, moments)]
+        )
 
     def map_rows(self, function: RowFunction, state: Any, registry: StateRegistry) -> Any:
         def unless_a_count(value: Any) -> Any:
@@ -194,6 +188,20 @@ def _can_skip(optimizer: optim.Optimizer) -> bool:
         and "step" not in vars(optimizer)
         and torch_compat.step_hooks(optimizer) in ([], [densify_gradients])
     )
+
+
+def _settings_backup(optimizer: optim.Optimizer) -> Restore:
+    """Return a function that restores the groups and plain attributes, and drops the moments."""
+    inner = getattr(optimizer, "inner", optimizer)  # of a wrapper such as LARS
+    attributes = {name: value for name, value in vars(inner).items() if name != "state"}
+    groups = [*map(_copy_of_group, inner.param_groups)]
+
+    def restore() -> None:
+        vars(inner).update(attributes)
+        inner.state.clear()
+        inner.param_groups[:] = map(_copy_of_group, groups)
+
+    return restore
 
 
 def _copy_of_group(group: dict[str, Any]) -> dict[str, Any]:
