@@ -45,7 +45,7 @@ class Claimant:
         match, seen = self._match, self._match.record
         is_finished = seen is not None and seen.status == "finished"
         if seen and seen.evidence is None and (is_finished or match.step):
-            warn_of_faults(match.folder.name, self._job, self._described, seen)
+            warn_of_faults(self._directory, self._job, self._described, seen)
         # A result that needs no writing needs no lock, so any number of processes can load it.
         is_current = seen and is_finished and not match.changes and not self._has_other_val(seen)
         if seen and is_current and self._load(seen):

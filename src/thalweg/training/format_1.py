@@ -3,19 +3,21 @@
 import os
 
 from thalweg.core.notices import warn
+from thalweg.runs.directory import RunDirectory
 from thalweg.runs.record import Record
 from thalweg.training.description import Description
 from thalweg.training.job import Job
 from thalweg.training.mended_faults import mended_faults
 
 
-def warn_of_faults(run: str, job: Job, described: Description, stored: Record) -> None:
+def warn_of_faults(run: RunDirectory, job: Job, described: Description, stored: Record) -> None:
     """Name what the release that made the run may have got wrong in it, if anything."""
-    faults = [*mended_faults(job, stored), *_oversights(job, described, stored)]
+    faults = [*mended_faults(job, stored, run), *_oversights(job, described, stored)]
     if faults:
         warn(
-            f"An earlier release of Thalweg made {run}, which may not be this job's true result. "
-            f"That release {'; it '.join(faults)}. To train it again, pass resume=False."
+            f"An earlier release of Thalweg made {run.path.name}, which may not be this job's true "
+            f"result. That release {'; it '.join(faults)}. "
+            "To train it again, pass resume=False or --fresh."
         )
 
 

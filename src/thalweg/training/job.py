@@ -88,7 +88,7 @@ class Job:
             logger.info("There is one device, so shard=True has nothing to divide.")
         if not self._will_shard and self.device != models.device_of(model):
             model.to(self.device)
-        self._objective = Objective(loss, "validate")
+        self.objective = Objective(loss, "validate")
         # BatchNorm cannot train on one sample.
         normalises = any(isinstance(module, BatchNorm) for module in model.modules())
         least = 2 if normalises and not recipe.sync_batch_norm else 1
@@ -100,12 +100,12 @@ class Job:
             self._val.warn_of_dropped_samples()
         if isinstance(loss, nn.Module):
             loss.to(self.device)
-        self.aux_modules = self._objective.aux_modules(model)
-        self.rng = RNGState(self.device, generators_in((model, self._objective.loss)))
+        self.aux_modules = self.objective.aux_modules(model)
+        self.rng = RNGState(self.device, generators_in((model, self.objective.loss)))
         self.best_tracker = BestTracker(recipe)
         self.val_key: str | None = None
         self.follows_val = bool(recipe.early_stopping or recipe.keep_best)
-        objects = model, LOSSES.with_code(self._objective.loss), train
+        objects = model, LOSSES.with_code(self.objective.loss), train
         steering = val if self.follows_val else None
         self.identity = identity.Objects(*objects, steering)
         self.format_1_identity = (
@@ -136,14 +136,14 @@ class Job:
                 with modes.evaluating(self.model):  # to give lazy layers their shapes
                     batch = to_device(self.source.first(), models.device_of(self.model))
                     self.rng.seed(self.recipe.seed, "evaluation", 0)
-                    self._objective(self.model, batch)
+                    self.objective(self.model, batch)
             self.identity.digest_data()
             if self.format_1_identity:
                 with suppress(UnfingerprintableError):  # then that release has refused the job
                     self.format_1_identity.digest_data()
             self.source.resolve_sharding()
             self._build_engine()
-            self.unstored = UnstoredState(self._objective.loss, self.source.loader.dataset)
+            self.unstored = UnstoredState(self.objective.loss, self.source.loader.dataset)
             yield
 
     def digest_val(self) -> list[str]:
@@ -227,6 +227,12 @@ class Job:
         if self.shards:
             self.shards.collect(gradients=gradients)
 
+    def take_result(self) -> None:
+        """Put the last weights into `model`, or the best if the recipe keeps those."""
+        self.collect()
+        if best := self.best_tracker.best:
+            models.load_weights(self.model, best["weights"], own=True)
+
     def load_result(self, run: Path) -> None:
         """Take over the weights of a finished run."""
         RunDirectory(run).load_weights(self.model, own=True)
@@ -246,9 +252,9 @@ class Job:
             self.shards = ShardedModel(self.model, self.ranks, self.device)
         model = self.shards or self.model
         self.engine = QueuedEngine(
-            model, self._objective.loss, recipe, self.ranks, self.rng, self.determinism
+            model, self.objective.loss, recipe, self.ranks, self.rng, self.determinism
         )
-        self._evaluator = Evaluator(model, self._objective, self.ranks)
+        self._evaluator = Evaluator(model, self.objective, self.ranks)
 
     def _evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
         with self.engine.precision:

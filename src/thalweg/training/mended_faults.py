@@ -75,7 +75,7 @@ def _in_the_weighing(job: Job, record: Record) -> Iterator[str]:
     had_ranks = any(start.get("ranks", 1) > 1 for start in record.starts)
     if (job.recipe.accumulate > 1 or had_ranks) and job.engine.weigher.is_unusual:
         yield "gave batches the wrong weights in a step's gradient"
-    if record.val is not None and job._objective.weigher.is_unusual:
+    if record.val is not None and job.objective.weigher.is_unusual:
         yield "gave batches the wrong weights in validation"
 
 

@@ -2,17 +2,17 @@
 
 import math
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-from thalweg.core import models
 from thalweg.core.batches import cpu_copy
 from thalweg.core.fingerprint import fingerprint
 from thalweg.data.observation import UNKNOWN
+from thalweg.engine.state import Restore
 from thalweg.parallel.rank_zero import RankZero
 from thalweg.runs import identity
 from thalweg.runs.directory import RunDirectory
@@ -76,59 +76,55 @@ class Replay:
         Args:
             intervals: Each starts at 0 or at a checkpoint. The last ends at a checkpoint.
         """
-        directory, job = RunDirectory(run), self._job
-        with self._undone_unless() as agreed:
+        directory, loop = RunDirectory(run), self._loop
+
+        def compare(restart: Restore) -> int | None:
             for start, end in intervals:
                 if start:
-                    self._loop.load(directory.checkpoints, start)
-                    self._loop.reader.next_digest = digests_of(directory.digests, start + 1).batches
-                if step := self._first_differing_step(directory, end, metrics=False):
+                    restart()
+                    loop.load(directory.checkpoints, start)
+                    loop.reader.next_digest = digests_of(directory.digests, start + 1).batches
+                if step := self._first_differing_step(directory, end, is_result=False):
                     return step
-            if job.ranks.any(not self._has_state_of(directory, end)):
-                return end
-            agreed.append(True)
-        return None
+            return end if self._job.ranks.any(not self._has_state_of(directory, end)) else None
+
+        return self._then_back(compare)
 
     def compare_result(self, run: Path, last: int, weights: str) -> int | None:
         """Make all steps of a finished run, and return the first that differs."""
         job = self._job
-        with self._undone_unless() as agreed:
-            if step := self._first_differing_step(
-                RunDirectory(run), last + 1, metrics=True, last=last
-            ):
+
+        def compare(restart: Restore) -> int | None:
+            if step := self._first_differing_step(RunDirectory(run), last, is_result=True):
                 return step
-            job.collect()
-            if job.best_tracker.best:
-                models.load_weights(job.model, job.best_tracker.best["weights"], own=True)
-            is_same = job.engine.steps == last and identity.weights_digest(job.model) == weights
-            if not job.ranks.broadcast(is_same):
-                return job.engine.steps
-            agreed.append(True)
-        return None
+            job.take_result()
+            is_same = identity.weights_digest(job.model) == weights
+            return None if job.ranks.broadcast(is_same) else last
+
+        return self._then_back(compare)
 
     def _first_differing_step(
-        self, directory: RunDirectory, end: int, *, metrics: bool, last: int | None = None
+        self, directory: RunDirectory, end: int, *, is_result: bool
     ) -> int | None:
-        """Go on to step `end`, or to the job's own end if that comes first."""
+        """Go on to step `end`. For a result, the job must end there, and the metrics count too."""
         job, loop, start = self._job, self._loop, self._job.engine.steps
-        recorded = read_digests(directory.digests, start + 1, end)[:, 1 : 2 + metrics].tolist()
+        # Not the batches: they may hold things, such as paths, that reach no weight.
+        columns = slice(1, 3 if is_result else 2)
+        recorded = iter(read_digests(directory.digests, start + 1, end)[:, columns].tolist())
         for _ in loop.epochs():
-            with closing(
-                loop.steps(wait_after=lambda step: step == end or bool(job.hooks))
-            ) as steps:
+            steps = loop.steps(wait_after=lambda step: step == end or bool(job.hooks))
+            with closing(steps):
                 for result, digests, _ in steps:
-                    # Not the batches: they may hold things, such as paths, that reach no weight.
-                    is_same = [*digests[1 : 2 + metrics]] == recorded[result.step - start - 1]
-                    if not job.ranks.broadcast(is_same):
+                    if not job.ranks.broadcast([*digests][columns] == next(recorded, None)):
                         return result.step
                     with job.step_log:
                         for hook in job.hooks:
                             hook(result)
-                    if result.step == end:
+                    if result.step == end and not is_result:
                         return None
             if job.follows_val and loop.needs_validation:
                 loop.validate()
-        return None if last else job.engine.steps + 1
+        return None if job.engine.steps == end else job.engine.steps + 1
 
     def _has_state_of(self, directory: RunDirectory, step: int) -> bool:
         """Tell whether all that the steps have made equals the checkpoint's."""
@@ -143,17 +139,21 @@ class Replay:
         parts = ["model", "optimizer", "updates", *["steering"] * job.ranks.is_rank_zero]
         return all(_digest(stored[part]) == _digest(present[part]) for part in parts)
 
-    @contextmanager
-    def _undone_unless(self) -> Iterator[list[bool]]:
-        """Go back to the start, where the user's own state stays advanced only on agreement."""
-        job, agreed = self._job, list[bool]()
-        restore_engine, restore_users = job.engine.restart_point(), job.user_state().backup()
+    def _then_back(self, compare: Callable[[Restore], int | None]) -> int | None:
+        """Run a comparison of steps, which gets the engine's restart, and go back to step 0.
+
+        If all agrees, the user's variables stay as the steps have left them, as the run's were.
+        """
+        job, agrees = self._job, False
+        restart, restore_variables = job.engine.restart_point(), job.user_state().backup()
         try:
-            yield agreed
+            step = compare(restart)
+            agrees = step is None
+            return step
         finally:
-            if not agreed:
-                restore_users()
-            restore_engine()
+            if not agrees:
+                restore_variables()
+            restart()
             job.source.rewind()
             self._loop.reader.next_digest = UNKNOWN
 

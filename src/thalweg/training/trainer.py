@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 
-from thalweg.core import files, models
+from thalweg.core import files
 from thalweg.core.notices import logger
 from thalweg.data.batch_source import Watch
 from thalweg.parallel.signals import DeferredSignals, StopRequested
@@ -124,9 +124,7 @@ class Trainer:
                 log = run_logger.append if run_logger else None
                 self._observers.start(self._directory, self._writer, log, self._at.epoch + 1)
                 yield
-            job.collect()
-            if job.best_tracker.best:
-                models.load_weights(job.model, job.best_tracker.best["weights"], own=True)
+            job.take_result()
             job.rank_zero.run(self._finish)
         except BaseException as error:
             try:
