@@ -245,6 +245,22 @@ def _cross_entropy_loss(*args: Any, **kwargs: Any) -> Callable[[Tensor, Tensor],
     return lambda input, target: nn.functional.cross_entropy(input, target, *args, **kwargs)
 
 
+def script_methods(module: nn.Module) -> dict[str, Any]:
+    """Return a scripted module's compiled methods by name. The fallback has only `forward`."""
+    compiled = getattr(module, "_c", None)
+    names = getattr(compiled, "_method_names", lambda: ["forward"])()
+    methods = {
+        name: getattr(module if compiled is None else compiled, name, None)
+        for name in sorted(names)
+    }
+    return {name: m for name, m in methods.items() if isinstance(m, torch.ScriptMethod)}
+
+
+def custom_operators() -> dict[str, Any]:
+    """Return the operators that `torch.library.custom_op` has made. The fallback has none."""
+    return dict(getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {}))
+
+
 def is_compiler_code(filename: str) -> bool:
     """Tell whether a file belongs to the wrappers of `torch.compile`."""
     return "_dynamo" in filename

@@ -3,12 +3,12 @@
 A digest is the same in every process and every release, since it is how a job finds its run.
 """
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from thalweg.core.fingerprint.bulk import Reader, glimpse
+from thalweg.core.fingerprint.bulk import Reader
+from thalweg.core.fingerprint.digests import Digests
 from thalweg.core.fingerprint.paths import PathFinder, Paths
 from thalweg.core.fingerprint.usage import Usage
 from thalweg.core.fingerprint.walk import UnfingerprintableError, walk
@@ -73,19 +73,16 @@ def fingerprint(
     Raises:
         UnfingerprintableError: Some object does not show its content.
     """
-    digest, outline, finder = hashlib.sha256(), hashlib.sha256(), PathFinder()
-    reader = reader or Reader()
-    for item, trail, label, bulk in walk(value, name, known or {}):
-        digest.update(b"%d:%b" % (len(label), label))
-        outline.update(label)
-        if bulk is not None:
-            content = reader.read(bulk)
-            digest.update(b"%d:" % len(content))
-            digest.update(content)
-            outline.update(glimpse(bulk))
-        finder.visit(item, trail)
-    whole = DIGEST + digest.hexdigest()
-    return Fingerprint(whole, outline.hexdigest(), whole, [], finder.paths())
+    digests, finder = Digests(reader or Reader()), PathFinder()
+    steps = walk(value, name, known or {}, usage=usage, map_files=map_files, format_1=format_1)
+    for item, trail, label, bulk in steps:
+        digests.add(item, label, bulk)
+        if format_1:
+            finder.visit(item, trail)
+    digest = DIGEST + digests.whole()
+    return Fingerprint(
+        digest, digests.outline(), digests.content(), [*digests.files], finder.paths()
+    )
 
 
 def outline_of(
@@ -102,16 +99,16 @@ def outline_of(
     It misses writes that torch does not count, as through `.data`, and a few in a large array or
     collection. The options are those of `fingerprint`.
     """
-    outline = hashlib.sha256()
-    for _, _, label, bulk in walk(value, name, known or {}):
-        outline.update(label)
-        if bulk is not None:
-            outline.update(glimpse(bulk))
-    return outline.hexdigest()
+    digests = Digests(reader=None)
+    for item, _, label, bulk in walk(
+        value, name, known or {}, read=False, usage=usage, map_files=map_files, format_1=format_1
+    ):
+        digests.add(item, label, bulk)
+    return digests.outline()
 
 
 def found_in(value: Any, kinds: Any, *, known: Mapping[int, str] | None = None) -> list[Any]:
-    """Find the objects of these kinds that `value` holds or reads."""
+    """Find the objects of these kinds that `value` holds or reads, other than plain data."""
     found = (item for item, *_ in walk(value, "", known or {}, lenient=True))
     return [item for item in found if issubclass(type(item), kinds)]
 

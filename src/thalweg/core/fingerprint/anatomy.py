@@ -1,4 +1,7 @@
-"""What one object is made of: a label that says what it is, and the objects inside it."""
+"""What one object is made of: a label that says what it is, and the objects inside it.
+
+This defines the digests of format 1, which stored runs have. Changes belong in `revisions`.
+"""
 
 import copyreg
 import functools
@@ -112,6 +115,11 @@ def dissect(value: Any) -> tuple[str, Parts]:
 def class_of(value: Any) -> tuple[str, Behaviour]:
     """Return the part that stands for an object's methods and class attributes."""
     return "__class__", Behaviour(type(value))
+
+
+def key_of(value: Any) -> object:
+    """Return what tells one object from another, for as long as both live."""
+    return (Behaviour, value.cls) if type(value) is Behaviour else id(value)
 
 
 def _entries(mapping: Any) -> Parts:

@@ -15,7 +15,7 @@ from thalweg.core.torch_compat import write_count
 Bulk = Tensor | np.ndarray[Any, Any]
 
 # In bytes. Stored digests depend on the first two.
-_LARGE = 2**24
+LARGE = 2**24
 _BLOCK = 2**22
 _SAMPLE = 2**18
 
@@ -43,8 +43,8 @@ class Reader:
 
     def read(self, bulk: Bulk) -> bytes | memoryview:
         """Return the bytes that stand for the values: their own, or the digests of their blocks."""
-        if bulk.nbytes <= _LARGE:
-            return _bytes_of(bulk)
+        if bulk.nbytes <= LARGE:
+            return bytes_of(bulk)
         key = id(bulk), hashlib.sha256(glimpse(bulk)).digest()
         if key not in self._digests or self._digests[key][0]() is not bulk:  # ids are reused
             with ThreadPoolExecutor(torch.get_num_threads()) as pool:
@@ -60,9 +60,9 @@ def glimpse(bulk: Bulk) -> bytes | memoryview:
     # NumPy counts no writes, and parameters are often written through `.data`.
     step = (bulk.nbytes // _SAMPLE) | 1
     if step == 1:
-        return _bytes_of(bulk)
+        return bytes_of(bulk)
     flat = bulk.detach().flatten() if isinstance(bulk, Tensor) else bulk.flat
-    return _bytes_of(flat[::step])
+    return bytes_of(flat[::step])
 
 
 def _blocks(bulk: Bulk) -> Iterator[Bulk]:
@@ -77,10 +77,11 @@ def _blocks(bulk: Bulk) -> Iterator[Bulk]:
 
 
 def _digest(block: Bulk) -> bytes:
-    return hashlib.sha256(_bytes_of(block)).digest()
+    return hashlib.sha256(bytes_of(block)).digest()
 
 
-def _bytes_of(bulk: Bulk) -> memoryview:
+def bytes_of(bulk: Bulk) -> memoryview:
+    """Return the values in row-major order."""
     if isinstance(bulk, Tensor):
         dense = bulk.detach().cpu().resolve_conj().resolve_neg().contiguous()
         flat = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)

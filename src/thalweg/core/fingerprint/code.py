@@ -56,7 +56,7 @@ def reads(function: FunctionType) -> dict[str, Any]:
     scopes["LOAD_DEREF"] = closure
 
     found: dict[str, Any] = {}
-    codes = list(_with_nested(function.__code__))
+    codes = list(with_nested(function.__code__))
     mentioned = sorted({name for code in codes for name in code.co_names})
     for instructions in map(_instructions, codes):
         for index, instruction in enumerate(instructions):
@@ -73,7 +73,7 @@ def reads(function: FunctionType) -> dict[str, Any]:
 
 def mentions(function: FunctionType) -> set[str]:
     """Return the names and the texts that occur in the function's code."""
-    codes = _with_nested(function.__code__)
+    codes = with_nested(function.__code__)
     words = (word for c in codes for word in (*c.co_names, *c.co_freevars, *c.co_consts))
     return {word for word in words if isinstance(word, str)}
 
@@ -90,11 +90,12 @@ def _constant(value: Any) -> str:
     return repr(value)
 
 
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
+def with_nested(code: CodeType) -> Iterator[CodeType]:
+    """Yield the code, and that of the functions and comprehensions in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
+            yield from with_nested(constant)
 
 
 def _narrow(name: str, value: Any, rest: Sequence[dis.Instruction]) -> tuple[str, Any]:
