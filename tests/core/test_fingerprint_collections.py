@@ -7,13 +7,13 @@ import enum
 import random
 import sys
 import types
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 import pytest
 import torch
 
-from thalweg.core.fingerprint import fingerprint, generators_in, outline_of
+from thalweg.core.fingerprint import columns, fingerprint, generators_in, outline_of
 from thalweg.core.fingerprint.walk import walk
 
 COUNT = 1500
@@ -101,6 +101,11 @@ def test_the_digest_is_the_same_in_every_process_and_version():
     assert digest([rows, words]) == (
         "sha256:70821eee3f1ee2dbe846157ecd4f8cb74af5746809c32063f8a8420c5c7c5a72"
     )
+
+
+def test_paths_count_by_their_text_in_every_version():
+    paths = [PurePosixPath(text) for text in ("", "/", "//", "a", "/a", "//a", "a/b", "/a/b/")]
+    assert list(columns._texts(paths)) == list(map(str, paths))
 
 
 def test_a_set_counts_by_its_items_and_not_by_their_order():

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import DataLoader, Dataset, Subset
 
 from thalweg.core.fingerprint import Usage, fingerprint, outline_of
 
@@ -254,6 +254,15 @@ def test_samples_and_tables_count_but_a_datasets_stamp_does_not(
     source = DATASET.format(rows=rows, created=created, sample=sample)
     first, second = (digests({"dataset": wrap(run(source, stamp)["Rows"]())}) for stamp in "12")
     assert (first != second) == counts
+
+
+def test_what_only_a_worker_init_fn_reads_counts():
+    def seed_worker(_):
+        torch.manual_seed(torch.utils.data.get_worker_info().dataset.created)
+
+    source = DATASET.format(rows="[1]", created="STAMP", sample="self.rows[i]")
+    loaders = [DataLoader(run(source, s)["Rows"](), worker_init_fn=seed_worker) for s in (1, 2)]
+    assert digests({"val": loaders[0]}) != digests({"val": loaders[1]})
 
 
 def test_an_object_that_the_usage_has_not_seen_counts_whole():

@@ -4,42 +4,38 @@ Python code runs once for each column and not for each value. Version 2 of `mars
 columns: it is frozen, tells `1` from `1.0` and `True`, and knows nothing of interning or sharing.
 """
 
-import dataclasses
-import datetime
 import marshal
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
-from decimal import Decimal
 from functools import partial
 from itertools import chain, compress, repeat
 from operator import attrgetter, contains, is_
-from pathlib import PurePath
-from types import SimpleNamespace
+from pathlib import PurePath, PurePosixPath
 from typing import Any
-from uuid import UUID
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
-from thalweg.core.fingerprint.bulk import LARGE, bytes_of
+from thalweg.core.fingerprint.bulk import bytes_of
 from thalweg.core.fingerprint.origin import is_library_module
-
-Column = list[Any]
-
-ATOMS = {type(None), bool, int, float, complex, str, bytes}
-SPELLED = {datetime.date, datetime.time, datetime.datetime, datetime.timedelta, Decimal, UUID}
+from thalweg.core.fingerprint.plain_data import (
+    ATOMS,
+    SPELLED,
+    WIDEST,
+    Column,
+    are_atomic_records,
+    are_flat,
+    are_numbers,
+    are_small_and_dense,
+    is_record,
+)
 
 # Stored digests depend on these.
-_WIDEST = 32  # rows of one length up to this are records, with a column for each field
 _LONG = 1024  # rows of this mean length are digested one by one, and a shared one only once
 _JOINED = 2**12  # the bytes up to which tensors and arrays are copied together
 _DEEPEST, _MOST = 12, 2**22  # levels, and values in a column, beyond which we suspect a cycle
-
-_HIDING = {"__fingerprint__", "__reduce__", "__reduce_ex__", "__getattr__", "__getattribute__"}
-_ACTIVE = {"__call__", "__getitem__", "__iter__"}  # datasets and transforms are no records
-_FORM = attrgetter("dtype", "layout", "device", "is_nested")
 
 
 class TangledError(Exception):
@@ -98,10 +94,10 @@ class Packer:
         elif kind in SPELLED:
             self._write_each("spelled", map(repr, column))
         elif issubclass(kind, PurePath) and is_library_module(kind.__module__):
-            self._write_each("path", map(str, column))
+            self._write_each("path", _texts(column))
         elif issubclass(kind, np.number | np.bool_ | np.character):
             self._write_each(kind.__name__, map(_scalar, column))
-        elif kind in (np.ndarray, Tensor) and _are_small_and_dense(column):
+        elif kind in (np.ndarray, Tensor) and are_small_and_dense(column):
             self._add_bulk(column)
         elif (fields := self._fields(kind, column)) is not None:
             self._write("record", list(self.classes).index(kind))
@@ -111,13 +107,15 @@ class Packer:
             self._write("other", [others.setdefault(id(v), (len(others), v))[0] for v in column])
 
     def _add_containers(self, kind: type, rows: Column, depth: int) -> None:
+        if not self._read and kind is tuple and are_atomic_records(rows):
+            return
         lengths = list(map(len, rows))
         self._write(kind.__name__, lengths)
         total = sum(lengths) if len(rows) > 1 else 0
         if total > _LONG * len(rows):
             self._add_singly(rows, lambda row: self._add_containers(kind, [row], depth))
             return
-        if kind is not dict and _are_numbers(rows):
+        if kind is not dict and are_numbers(rows):
             with suppress(ValueError):  # they include an enum, say
                 self._write(rows)
                 return
@@ -127,7 +125,7 @@ class Packer:
             self.add(list(chain.from_iterable(rows)), depth)
             rows = list(map(dict.values, rows))
         values = list(chain.from_iterable(rows))
-        width = lengths[0] if lengths[0] <= _WIDEST and len(set(lengths)) == 1 else 1
+        width = lengths[0] if lengths[0] <= WIDEST and len(set(lengths)) == 1 else 1
         for field in range(width):
             self.add(values[field::width], depth)
 
@@ -160,7 +158,7 @@ class Packer:
 
     def _fields(self, kind: Any, records: Column) -> Column | None:
         """Return the fields of each record, or None if these are no records."""
-        if not _is_record(kind) or any(map(partial(contains, self._known), map(id, records))):
+        if not is_record(kind) or any(map(partial(contains, self._known), map(id, records))):
             return None
         fields: Column
         if kind.__dictoffset__:
@@ -188,55 +186,15 @@ class Packer:
             self._write(tag, list(values))
 
 
-def are_flat(values: Column) -> bool:
-    """Tell whether these are atoms, paths, or tuples of such, which `ascii` spells in full."""
-    kinds = {kind for kind in set(map(type, values)) - ATOMS if kind.__module__[:7] != "pathlib"}
-    if kinds != {tuple}:
-        return not kinds
-    tuples = compress(values, map(is_, map(type, values), repeat(tuple)))
-    return are_flat(list(chain.from_iterable(tuples)))
-
-
-def _are_numbers(rows: Column) -> bool:
-    """Tell whether rows hold Python numbers only. Adding them is faster than asking their types."""
-    if not rows[0] or not set(map(type, rows[0])) <= {int, float, bool}:
-        return False
-    try:
-        with np.errstate(all="ignore"):
-            return set(map(type, map(sum, rows))) <= {int, float}
-    except Exception:
-        return False
+def _texts(paths: Column) -> Iterator[str]:
+    """Yield `str` of each path. On Python 3.11, joining their parts is five times as fast."""
+    if not isinstance(paths[0], PurePosixPath) or not hasattr(paths[0], "_parts"):
+        yield from map(str, paths)
+        return
+    for path, text in zip(paths, map("/".join, map(attrgetter("_parts"), paths)), strict=True):
+        yield text.removeprefix("/") if len(text) > 2 else str(path)  # the root is a part too
 
 
 def _scalar(value: np.generic) -> Any:
     # An extended float has padding, which holds whatever was in memory.
     return repr(value) if value.itemsize > 8 or value.dtype.kind == "m" else value.item()
-
-
-def _are_small_and_dense(column: Column) -> bool:
-    if type(column[0]) is np.ndarray:
-        odd = (dtype.hasobject or dtype.names for dtype in set(map(attrgetter("dtype"), column)))
-    else:
-        odd = (
-            layout is not torch.strided or is_nested or device.type == "meta" or ".q" in str(dtype)
-            for dtype, layout, device, is_nested in set(map(_FORM, column))
-        )
-    return not any(odd) and max(map(attrgetter("nbytes"), column)) <= LARGE
-
-
-def _is_record(kind: Any) -> bool:
-    """Tell whether the class's objects are data, all of which lies in their dict or their slots."""
-    if kind is SimpleNamespace:
-        return True
-    is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
-    bases = [base for base in kind.__mro__[:-1] if not (base is tuple and is_named_tuple)]
-    if not bases or any(is_library_module(base.__module__) for base in bases):
-        return False
-    members = {name for base in bases for name in vars(base)}
-    if kind.__dictoffset__ and (is_named_tuple or "__slots__" in members):
-        return False
-    # A frozen dataclass with slots is given a `__getstate__` that returns every field.
-    has_state = "__getstate__" in members and not (
-        dataclasses.is_dataclass(kind) and "__slots__" in members
-    )
-    return not (has_state or members & (_HIDING | _ACTIVE))

@@ -8,7 +8,8 @@ import numpy as np
 import xxhash
 
 from thalweg.core.fingerprint.anatomy import Behaviour, Parts
-from thalweg.core.fingerprint.columns import Packer, TangledError, are_flat
+from thalweg.core.fingerprint.columns import Packer, TangledError
+from thalweg.core.fingerprint.plain_data import are_flat
 from thalweg.core.fingerprint.stand_ins import Rows
 
 # In items. Stored digests depend on the first two.

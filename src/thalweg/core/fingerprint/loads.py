@@ -121,7 +121,8 @@ class Loads:
         if op.name.startswith(("POP_JUMP", "TO_BOOL", "UNARY_NOT")):
             return Use.RUN
         if op.name == "PUSH_NULL" and _NULL_FOLLOWS_CALLEE:
-            return Use.RUN
+            # In `f(*value)`, a null stands for the keywords.
+            return Use.HANDED if self._follow(index + 1, "CALL_FUNCTION_EX") else Use.RUN
         if self._follow(index, "GET_ITER", "FOR_ITER"):
             return Use.RUN | _as_item(self._use(index + 2))
         return self._use_as_operand(index)

@@ -17,7 +17,7 @@ from thalweg.core.fingerprint.stand_ins import DataFile
 
 Opened = tuple[str, Parts] | None
 
-_MOST_OPENED = 10_000  # datasets of an HDF5 group that are opened to see where their values lie
+_MOST_OPENED = 1000  # datasets of an HDF5 group that are opened to see where their values lie
 
 
 def _file(path: str | Path) -> tuple[str, DataFile]:

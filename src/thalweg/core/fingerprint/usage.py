@@ -5,34 +5,30 @@ of an exposed object counts. Any other is only read by name, so a name that no c
 not read. A wrong omission gives a stale result, so whatever is not recognised is exposed.
 """
 
-import argparse
-import time
-from abc import ABC
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
-from pathlib import PurePath
-from types import FunctionType, MethodType, SimpleNamespace
-from typing import Any, Generic
+from types import FunctionType, MethodType
+from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import DataLoader
 
-from thalweg.core import torch_compat
 from thalweg.core.fingerprint import anatomy, calls, code
 from thalweg.core.fingerprint.anatomy import Behaviour, Parts
-from thalweg.core.fingerprint.columns import ATOMS, SPELLED
-from thalweg.core.fingerprint.large_collections import MANY
+from thalweg.core.fingerprint.holders import (
+    attributes_of,
+    bare,
+    is_active,
+    is_exposed,
+    is_leaf,
+    is_quiet_holder,
+    is_transparent,
+)
 from thalweg.core.fingerprint.loads import Use, loads_of
-from thalweg.core.fingerprint.origin import is_library_file, is_library_module
+from thalweg.core.fingerprint.origin import is_library_file
+from thalweg.core.fingerprint.plain_data import ATOMS
 from thalweg.core.fingerprint.revisions import Revisions
-from thalweg.core.models import unwrap
-
-_NAMESPACES = (argparse.Namespace, SimpleNamespace)
-_LAYERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
-# Library classes that read no attribute of a subclass, and those that only run what they hold.
-_QUIET_BASES = {object, ABC, Generic, Dataset, IterableDataset, *_LAYERS, *_NAMESPACES}
-_QUIET_HOLDERS = {list, tuple, Subset, ConcatDataset, DataLoader, *_LAYERS}
 
 # Attributes that Thalweg or torch look for on the user's objects, and roots that they inspect.
 _READ_BY_US = {"config", "sparse", "strict_loading", "batch_size", "drop_last", "sampler"}
@@ -46,8 +42,9 @@ class Usage:
     """What the code that some objects hold can read of them.
 
     Args:
-        roots: Every object whose code can reach what is digested, by the name of its part. The
-            one named "loss" is taken to be called with the one named "model".
+        roots: Every object whose code can reach what is digested, by the name of its part:
+            a `worker_init_fn`, hooks and callbacks too. The one named "loss" is taken to be
+            called with the one named "model".
         known: Objects, by `id`, that are not entered unless they are roots.
     """
 
@@ -69,13 +66,13 @@ class Usage:
         if type(value) is dict:
             read = {key: item for key, item in value.items() if not self._is_unread(key, item)}
             return anatomy.dissect(read)[1]
-        own = _attributes(value)
+        own = attributes_of(value)
         return [
             (n, p) for n, p in parts if not (n in own and own[n] is p and self._is_unread(n, p))
         ]
 
     def _is_unread(self, name: Any, value: Any) -> bool:
-        return type(name) is str and name not in self._mentioned and _is_leaf(value)
+        return type(name) is str and name not in self._mentioned and is_leaf(value)
 
     def _explore(self, roots: Mapping[str, Any], known: Mapping[int, str]) -> None:
         """Find the objects under the roots, and read the code among them."""
@@ -100,6 +97,8 @@ class Usage:
         if replaced := revisions.replaced(value):
             self._opaque.add(_key(value))
             return replaced[1]
+        if isinstance(value, DataLoader):
+            return [*revisions.extended(value)[1], ("worker_init_fn", value.worker_init_fn)]
         return enumerate(value) if type(value) in (set, frozenset) else revisions.extended(value)[1]
 
     def _read(self, function: FunctionType) -> None:
@@ -113,7 +112,7 @@ class Usage:
 
     def _exposed(self, roots: Mapping[str, Any]) -> set[object]:
         uses = self._uses(roots)
-        stack = [key for key, value in self._objects.items() if _is_exposed(value, uses[key])]
+        stack = [key for key, value in self._objects.items() if is_exposed(value, uses[key])]
         for key, parts in self._parts.items():
             if Use.ITEM_HANDED in uses[key]:
                 stack += (_key(p) for n, p in parts if type(n) is int or isinstance(p, nn.Module))
@@ -130,14 +129,14 @@ class Usage:
         """Gather what is done with each object, under all the names that it has."""
         uses: dict[object, Use] = defaultdict(lambda: Use.NONE)
         for title, root in roots.items():
-            uses[_key(root)] |= self._named[title] if _is_active(root) else Use.HANDED
+            uses[_key(root)] |= self._named[title] if is_active(root) else Use.HANDED
         for loss in _losses(roots.get("loss")) if "model" in roots else ():
             uses[_key(roots["model"])] |= calls.use_of_argument(loss)
         use_of_self: Callable[[type], Use] = cache(calls.use_of_self)
         for key, owner in self._objects.items():
-            if _is_transparent(owner) and not isinstance(owner, Behaviour):
-                uses[key] |= use_of_self(type(_bare(owner)))
-            elif _is_exposed(owner, Use.NONE):
+            if is_transparent(owner) and not isinstance(owner, Behaviour):
+                uses[key] |= use_of_self(type(bare(owner)))
+            elif is_exposed(owner, Use.NONE):
                 # A library may keep an object under a private name, which is none of its parts.
                 for held in getattr(owner, "__dict__", {}).values():
                     uses[id(held)] |= Use.HANDED
@@ -151,7 +150,7 @@ class Usage:
         if isinstance(part, Behaviour):
             return Use.NONE  # it is exposed with its objects
         if isinstance(name, int):  # any other item is a record, which is there to be read
-            return Use.NONE if _is_active(part) and type(owner) in (list, tuple) else Use.HANDED
+            return Use.NONE if is_active(part) and type(owner) in (list, tuple) else Use.HANDED
         if isinstance(owner, MethodType):
             return calls.use_of_argument(owner.__func__)
         if isinstance(owner, FunctionType):
@@ -159,17 +158,13 @@ class Usage:
             last = name.removesuffix("']").rpartition("['" if name.endswith("']") else ".")[2]
             is_named = _is_users(owner) and name != "defaults" and last.isidentifier()
             return self._named[last] if is_named else Use.HANDED
-        is_named = type(owner) is dict or _is_quiet_holder(owner) or name in _attributes(owner)
+        is_named = type(owner) is dict or is_quiet_holder(owner) or name in attributes_of(owner)
         is_layer = isinstance(part, nn.Module) and isinstance(owner, nn.Module)
         return self._named[name] if is_named or is_layer else Use.HANDED
 
 
-def _bare(value: Any) -> Any:
-    return unwrap(value) if isinstance(value, nn.Module) else value
-
-
 def _key(value: Any) -> object:
-    return anatomy.key_of(_bare(value))
+    return anatomy.key_of(bare(value))
 
 
 def _is_users(function: FunctionType) -> bool:
@@ -183,49 +178,3 @@ def _losses(loss: Any) -> Iterator[Any]:
 
 def _may_hold(value: Any) -> bool:
     return type(value) not in ATOMS and not isinstance(value, Tensor)
-
-
-def _is_leaf(value: Any, depth: int = 3) -> bool:
-    kind = type(value)
-    if kind in (list, tuple):
-        return depth > 0 and len(value) < MANY and all(_is_leaf(v, depth - 1) for v in value)
-    is_path = isinstance(value, PurePath) and is_library_module(kind.__module__)
-    return is_path or kind in SPELLED or kind is time.struct_time or kind in ATOMS - {bytes}
-
-
-def _is_transparent(value: Any) -> bool:
-    """Tell whether all the code that reads this object's own attributes is the user's."""
-    kind = value.cls if isinstance(value, Behaviour) else type(_bare(value))
-    if is_library_module(kind.__module__) or isinstance(value, type):
-        return kind in _NAMESPACES
-    return all(b in _QUIET_BASES or not is_library_module(b.__module__) for b in kind.__mro__)
-
-
-def _attributes(value: Any) -> Mapping[Any, Any]:
-    """Return the attributes that are read by name only."""
-    holder = value.cls if isinstance(value, Behaviour) else _bare(value)
-    return getattr(holder, "__dict__", {}) if _is_transparent(value) else {}
-
-
-def _is_quiet_holder(value: Any) -> bool:
-    kind = type(_bare(value))
-    is_compose = kind.__name__ == "Compose" and kind.__module__.startswith("torchvision.")
-    return is_compose or kind in _QUIET_HOLDERS
-
-
-def _is_active(value: Any) -> bool:
-    """Tell a layer, a dataset or a transform from data and settings."""
-    kind = type(value)
-    runs = callable(value) or hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
-    return runs and kind not in (list, tuple, dict)
-
-
-def _is_exposed(value: Any, use: Use) -> bool:
-    if Use.HANDED in use:
-        return True
-    if type(value) is dict:
-        return bool(use & (Use.FIELD | Use.RUN))
-    if isinstance(value, nn.Module) and torch_compat.module_hooks(unwrap(value)):
-        return True  # they are called with the module
-    is_code = isinstance(value, FunctionType | MethodType)
-    return not (is_code or _is_transparent(value) or _is_quiet_holder(value))
