@@ -20,10 +20,12 @@ from thalweg.core.batches import cpu_copy
 from thalweg.parallel.launch import launch
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.record import start_at
+from thalweg.training.description import describe
 from thalweg.training.job import Job
 from thalweg.training.mended_faults import mended_faults
 
 STORED = Path(__file__).parents[1] / "stored"
+PLAIN_OPTIONS = types.SimpleNamespace(name=None, config={}, factory=None, hooks=(), root=Path())
 RESUMED = ({}, {"step": 4})
 FEW_BLOCKS = "Gradient freezing freezes nothing"
 
@@ -48,7 +50,7 @@ def faults(
         objects = make(), loss, as_loader(train or sequences()), recipe or tw.Recipe(epochs=2)
         job = Job(*objects, val, ranks, shard=shard, deterministic=True)
         with job.running():
-            record = job.describe(None, {}, None)
+            record = describe(job, PLAIN_OPTIONS).record
             record.status = "finished"
             record.starts = [start_at(0, "cpu") | {"ranks": ranks.size} | own for own in starts]
             if not ranks.is_rank_zero:

@@ -9,8 +9,8 @@ class Evidence:
     """What a job may differ in and still be a run's own, once a check has shown that.
 
     Attributes:
-        content: The digest of the training data's tensors and large collections, without code.
-        sources: The digest of the files that hold the user's code.
+        content: The digest of the data's tensors and large collections, without code.
+        sources: The digest of the user's functions, and of the files that hold them.
         hooks: The digests of the hooks that can change the job.
         workers: Their number and their set-up, if batches can depend on those.
         mapped: For each reader of inputs, the files that count by content and not by name.

@@ -115,8 +115,8 @@ class Objects:
         return self._batching | arrived | frozen
 
     def content(self) -> str:
-        """Digest the training data's tensors and large collections, without any code."""
-        return run_key({n: found.content for n, found in self._arrived.items() if n in DATA_PARTS})
+        """Digest the data's tensors and large collections, without any code."""
+        return run_key({n: f.content for n, f in self._arrived.items() if n not in CODE_PARTS})
 
     def mapped(self) -> dict[str, list[str]]:
         """Return the files whose content the parts leave out, by who reads them."""
@@ -187,7 +187,7 @@ def cache_key(inputs: Any) -> str:
         found = fingerprint(inputs, "inputs")
     except UnfingerprintableError:
         return uuid.uuid4().hex  # matches nothing, since they may have changed
-    stamps = {path: stamp_of(path) for _, path in Survey(inputs, {}).files()}
+    stamps = {path: stamp_of(path) for path in Survey(inputs, {}).held_files()}
     return fingerprint((found.digest, stamps), "inputs").digest
 
 

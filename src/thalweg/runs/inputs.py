@@ -123,7 +123,7 @@ class Inputs:
             self._set(key, None)
 
     def review(
-        self, moved: Mapping[str, str], outputs: Iterable[str], *, thorough: bool = False
+        self, moved: Mapping[str, str], outputs: Iterable[str], *, thorough: bool, is_final: bool
     ) -> Review:
         """Compare each input with its present state, and take that state over.
 
@@ -131,6 +131,7 @@ class Inputs:
             moved: The present paths of files that a job knows by their content alone.
             outputs: Files that the job writes now. A variable that names their place is no input.
             thorough: Go on past the first file that has changed.
+            is_final: The run is finished. Otherwise it may have written on after its last record.
         """
         review, written = Review(), [*outputs]
         kept_by_job = self._folders_written_to()
@@ -139,7 +140,8 @@ class Inputs:
             if old.kind == "external":
                 review.external.setdefault(reader, name)
             elif sort == "file" and old.kind != "written":
-                self._review_file(key, old, moved.get(name, name), review)
+                counts = is_final or old.kind != "cache"
+                self._review_file(key, old, moved.get(name, name), review if counts else Review())
                 if review.changed and not thorough:
                     return review
             elif sort != "file" and (now := _present(sort, name, old.kind)) != old:

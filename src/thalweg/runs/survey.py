@@ -34,14 +34,14 @@ class Survey:
 
     Attributes:
         blind_spot: Why these objects may read files unobserved, if they may.
-        sources: The files of the user's code.
+        functions: Those of the user.
         names: Those that occur in that code.
         has_hidden_code: Some function is scripted, or dispatches to others.
     """
 
     def __init__(self, objects: Any, known: Mapping[int, str]) -> None:
         self.blind_spot: str | None = None
-        self.sources: set[str] = set()
+        self.functions: list[FunctionType] = []
         self.names: set[str] = set()
         self.has_hidden_code = False
         self._texts: dict[str, None] = {}
@@ -54,6 +54,11 @@ class Survey:
         """Add a cause that the objects do not show, if any, and return the first of all."""
         self.blind_spot = self.blind_spot or cause
         return self.blind_spot
+
+    def held_files(self) -> list[str]:
+        """Return the existing files whose paths are values in the objects, and not in code."""
+        constants = {word for function in self.functions for word in code.mentions(function)}
+        return [path for _, path in self.files() if path not in constants]
 
     def files(self) -> list[Access]:
         """Return the open files, and the existing ones that a text names."""
@@ -97,7 +102,7 @@ class Survey:
         elif _may_hide_texts(item):
             self._collections.append(item)
         elif type(item) is FunctionType and not is_library_file(item.__code__.co_filename):
-            self.sources.add(item.__code__.co_filename)
+            self.functions.append(item)
             self.names |= (words := code.mentions(item))
             for text in sorted(words):
                 if not text.isidentifier():  # as the start or the end of a path is not

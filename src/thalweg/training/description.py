@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 
 from thalweg.core import files, torch_compat
 from thalweg.core.access_log import Access
-from thalweg.core.fingerprint import UnfingerprintableError, fingerprint
+from thalweg.core.fingerprint import UnfingerprintableError, code, fingerprint
 from thalweg.core.settings import fields_of
 from thalweg.core.thinned import thinning_of
 from thalweg.data.indexed import IndexedSource
@@ -123,17 +124,23 @@ def describe(job: Job, options: FitOptions) -> Description:
 def _evidence(job: Job, surveys: Mapping[Reader, Survey], val_mapped: list[str]) -> Evidence:
     known = job.identity.known()
     hooks = [*job.hooks, *torch_compat.global_forward_hooks()]
-    sources = {Path(name) for reader in ("data", "step") for name in surveys[reader].sources}
-    checksums = sorted(files.checksum(path) for path in sources if path.is_file())
     was_used = "a cache that an earlier job may have filled" if job.identity.were_used else None
     return Evidence(
         content=job.identity.content(),
-        sources=hashlib.sha256(repr(checksums).encode()).hexdigest(),
+        sources=_sources([*surveys["data"].functions, *surveys["step"].functions]),
         hooks=[job.user_state().digest_of_hook(hook, known) for hook in hooks],
         workers=_workers(job, surveys["data"]),
         mapped=job.identity.mapped() | {"val": val_mapped},
         blind_spot=surveys["data"].note_blind_spot(was_used),
     )
+
+
+def _sources(functions: list[FunctionType]) -> str:
+    """Digest which functions a job uses, and the whole of the files that they are in."""
+    paths = {Path(function.__code__.co_filename) for function in functions}
+    checksums = sorted(files.checksum(path) for path in paths if path.is_file())
+    outlines = sorted(code.outline(function.__code__) for function in functions)
+    return hashlib.sha256(ascii((checksums, outlines)).encode()).hexdigest()
 
 
 def _workers(job: Job, survey: Survey) -> list[Any] | None:

@@ -117,7 +117,8 @@ class Examination:
             moved = {a: b for who in new for a, b in zip(old[who], new[who], strict=False)}
             accesses = self._job.accesses().values()
             outputs = [name for own in accesses for kind, name in own if kind == "written"]
-            self._match.inputs, review = inputs, inputs.review(moved, outputs, thorough=thorough)
+            options = {"thorough": thorough, "is_final": self._is_finished}
+            self._match.inputs, review = inputs, inputs.review(moved, outputs, **options)
         self._match.has_other_val = "val" in review.doubts
         return review
 
@@ -151,6 +152,8 @@ class Examination:
                 f"does not, pass resume={run.name!r}"
             )
         intervals = [(0, self._match.step)] if self._is_finished else self._intervals(listed)
+        if len(intervals) > 1 and "val" in differences:  # all of its scores have steered the run
+            raise OtherJobError(listed)
         logger.info(f"Making steps of {run.name} again, since the job differs from it in {listed}.")
         if self._is_finished:
             weights = (self._stored.weights or {})["fingerprint"]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 from thalweg.data.batch_source import Watch
 from thalweg.engine.result import StepResult
@@ -15,24 +15,17 @@ from thalweg.training.position import Position
 from thalweg.training.step_reader import StepReader
 
 
-class Made(NamedTuple):
-    """A finished step.
-
-    Attributes:
-        first_batch: The place of its first batch in the epoch.
-    """
-
-    result: StepResult
-    digests: StepDigests
-    first_batch: int
-
-
 class Loop:
     """Moves a job on from any state, and writes nothing. Every rank has one.
 
     Attributes:
         at: The position after the last finished step.
+        digests: Of that step.
+        first_batch: The place of that step's first batch in the epoch.
     """
+
+    digests: StepDigests
+    first_batch: int
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -78,7 +71,7 @@ class Loop:
         *,
         wait_after: Callable[[int], bool],
         before_step: Callable[[int], object] = int,
-    ) -> Generator[Made]:
+    ) -> Generator[StepResult]:
         """Make the steps that are left in this epoch.
 
         Args:
@@ -93,8 +86,9 @@ class Loop:
                     result = next(results, None)
                 if result is None:
                     return
-                first_batch = self.at.batch
-                yield Made(result, StepDigests.of(self.reader.finish_step(), result), first_batch)
+                self.first_batch = self.at.batch
+                self.digests = StepDigests.of(self.reader.finish_step(), result)
+                yield result
 
     def validate(self, watch: Watch = iter) -> dict[str, float]:
         """Return the "val/" metrics, and let them steer the run."""

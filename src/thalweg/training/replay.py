@@ -114,8 +114,8 @@ class Replay:
         for _ in loop.epochs():
             steps = loop.steps(wait_after=lambda step: step == end or bool(job.hooks))
             with closing(steps):
-                for result, digests, _ in steps:
-                    if not job.ranks.broadcast([*digests][columns] == next(recorded, None)):
+                for result in steps:
+                    if not job.ranks.broadcast([*loop.digests][columns] == next(recorded, None)):
                         return result.step
                     with job.step_log:
                         for hook in job.hooks:

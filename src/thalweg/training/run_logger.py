@@ -17,16 +17,16 @@ from thalweg.runs.record import start_at
 from thalweg.runs.step_digests import DigestWriter
 from thalweg.training.claim import Claim
 from thalweg.training.job import Job
-from thalweg.training.loop import Made
-from thalweg.training.position import Position
+from thalweg.training.loop import Loop
 
 _HASHING_SHARE = 0.02  # of a run's time, for which its end waits for the digests of its files
 
 
 class RunLogger:
-    """Marks the run as running, and cuts its files back to `at`. Needs the run's lock."""
+    """Marks the run as running, and cuts its files back to the loop's step. Needs the lock."""
 
-    def __init__(self, job: Job, directory: RunDirectory, claimed: Claim, at: Position) -> None:
+    def __init__(self, job: Job, directory: RunDirectory, claimed: Claim, loop: Loop) -> None:
+        self._loop, at = loop, loop.at
         self._job, self._directory, self._record, self._at = job, directory, claimed.record, at
         self._origin = time.monotonic() - at.seconds
         record, step = claimed.record, job.engine.steps
@@ -57,10 +57,9 @@ class RunLogger:
         self._inputs = claimed.inputs
         self._inputs.save(directory.inputs)
 
-    def log_step(self, made: Made) -> None:
-        """Append the step's row and its digests."""
-        result = made.result
-        self._digests.append(made.digests)
+    def log_step(self, result: StepResult) -> None:
+        """Append the row and the digests of the step that the loop has just made."""
+        self._digests.append(self._loop.digests)
         row: dict[str, Any] = {
             "step": result.step,
             "epoch": self._at.epoch + 1,
@@ -75,7 +74,7 @@ class RunLogger:
         if result.skipped:
             row |= {"skipped": True, "culprit": result.culprit, "phase": result.phase}
         if result.bad_batch is not None:
-            row["bad_batch"] = made.first_batch + result.bad_batch
+            row["bad_batch"] = self._loop.first_batch + result.bad_batch
         if result.bad_rank is not None:
             row["bad_rank"] = result.bad_rank
         if result.rolled_back_to is not None:

@@ -7,6 +7,7 @@ from functools import partial
 from thalweg.core import files
 from thalweg.core.notices import logger
 from thalweg.data.batch_source import Watch
+from thalweg.engine.result import StepResult
 from thalweg.parallel.signals import DeferredSignals, StopRequested
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.inputs import Inputs
@@ -15,7 +16,7 @@ from thalweg.runs.writer import BackgroundWriter
 from thalweg.training.checkpointer import Checkpointer
 from thalweg.training.claim import Claim
 from thalweg.training.job import Job
-from thalweg.training.loop import Loop, Made
+from thalweg.training.loop import Loop
 from thalweg.training.observers import Observers
 from thalweg.training.options import FitOptions
 from thalweg.training.progress import Progress
@@ -58,7 +59,7 @@ class Trainer:
         loop.reader.next_digest = job.rank_zero.run(
             lambda: digests_of(directory.digests, self.first_step + 1).batches
         )
-        self._run_logger = RunLogger(job, directory, claimed, at) if claimed else None
+        self._run_logger = RunLogger(job, directory, claimed, loop) if claimed else None
         if job.ranks.any(job.source.replays(at.epoch, at.batch)):
             logger.info(
                 f"This loader cannot seek, so {at.batch} batches are read and passed over. "
@@ -88,8 +89,8 @@ class Trainer:
             before_step = self._observers.before_step
             steps = loop.steps(watch, wait_after=self._needs_weights, before_step=before_step)
             with closing(steps):
-                for made in steps:
-                    self._after_step(epoch, made)
+                for result in steps:
+                    self._after_step(epoch, result)
             self._observers.after_epoch(epoch)
             if loop.needs_validation:
                 metrics = loop.validate(watch)
@@ -100,10 +101,10 @@ class Trainer:
                 return
         logger.info(f"Stopping early at step {engine.steps}, since validation no longer improves.")
 
-    def _after_step(self, epoch: int, made: Made) -> None:
-        job, result = self._job, made.result
+    def _after_step(self, epoch: int, result: StepResult) -> None:
+        job = self._job
         if self._run_logger:
-            self._run_logger.log_step(made)
+            self._run_logger.log_step(result)
         self._progress.step(epoch, result, job.engine.scaler.get_scale())
         for hook in self._hooks:
             with job.step_log if hook in job.hooks else nullcontext():
