@@ -80,7 +80,7 @@ def mentions(function: FunctionType) -> set[str]:
 
 def all_instructions(function: FunctionType) -> Iterator[dis.Instruction]:
     """Yield the instructions of the function, and of the functions and comprehensions in it."""
-    for code in _with_nested(function.__code__):
+    for code in with_nested(function.__code__):
         yield from _instructions(code)
 
 
