@@ -8,6 +8,7 @@ from typing import Any
 
 from thalweg.core import files
 from thalweg.core.notices import logger, warn
+from thalweg.engine.result import StepResult
 from thalweg.parallel import devices
 from thalweg.runs import identity
 from thalweg.runs.directory import RunDirectory
