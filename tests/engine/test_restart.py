@@ -25,7 +25,7 @@ def started(make, loss, batches, recipe, ranks, shard=False):
     train = batches if isinstance(batches, DataLoader) else DataLoader(batches, None)
     job = Job(make(), loss, train, recipe, train, ranks, shard=shard, deterministic=True)
     with job.running():
-        job.describe(None, {}, None)
+        job.try_first_batches()
         yield job
 
 

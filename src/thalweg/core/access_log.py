@@ -102,10 +102,15 @@ class _ObservedEnviron(_PLAIN_ENVIRON):  # type: ignore[misc]
 @cache
 def _install() -> None:
     """Add the hook, which stays for the life of the process."""
+    busy: set[int] = set()  # threads within the hook, which opens files to tell a library's code
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _EVENTS and _active is not None:
-            _active._observe(_EVENTS[event](*arguments), sys._getframe().f_back)
+        if event in _EVENTS and (log := _active) and (thread := threading.get_ident()) not in busy:
+            busy.add(thread)
+            try:
+                log._observe(_EVENTS[event](*arguments), sys._getframe().f_back)
+            finally:
+                busy.discard(thread)
 
     sys.addaudithook(hook)
 

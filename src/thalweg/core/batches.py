@@ -56,9 +56,26 @@ def register_batch_type(kind: type, flatten: Flatten, rebuild: Rebuild) -> None:
     _CONTAINERS[kind] = flatten, rebuild
 
 
+def children(value: Any) -> Iterable[Any] | None:
+    """Return the things in a container, or None for anything else."""
+    if type(value) is Tensor:
+        return None
+    if registered := _registered(value):
+        return registered[0](value)
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, Mapping):
+        return list(value.values())
+    if _is_record(value):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if _is_graph(value):
+        return [part for store in value.stores for part in store.values()]
+    return None
+
+
 def leaves(batch: Any) -> Iterator[Any]:
     """Yield everything in `batch` that is not itself a container, in order."""
-    if (parts := _parts(batch)) is None:
+    if (parts := children(batch)) is None:
         yield batch
     else:
         for part in parts:
@@ -200,11 +217,11 @@ def _columns(batch: Any) -> list[Any]:
 
     def within(value: Any) -> list[Any]:
         is_whole = _joined_in(value) is not None or _is_graph(value) or _is_uniform(value)
-        parts = None if is_whole else _parts(value)
+        parts = None if is_whole else children(value)
         return [value] if parts is None else [column for part in parts for column in within(part)]
 
     # At the top, like tensors are inputs and targets, and like lists are a column each.
-    if _is_uniform(batch) and (_parts(batch[0]) is None or _is_uniform(batch[0])):
+    if _is_uniform(batch) and (children(batch[0]) is None or _is_uniform(batch[0])):
         return [column for part in batch for column in within(part)]
     return within(batch)
 
@@ -251,7 +268,7 @@ def _outline(value: Any) -> object:
     if isinstance(value, Tensor | np.ndarray):
         return value.ndim, value.dtype
     is_open = not isinstance(value, Mapping) and not _is_graph(value)
-    parts = _parts(value) if is_open else None
+    parts = children(value) if is_open else None
     return type(value), frozenset(map(_outline, parts or ()))
 
 
@@ -265,23 +282,6 @@ def _has_rows(value: Any) -> bool:
 
 def _is_list(value: Any) -> bool:
     return type(value) in (list, tuple)
-
-
-def _parts(value: Any) -> Iterable[Any] | None:
-    """Return the things in a container, or None for anything else."""
-    if type(value) is Tensor:
-        return None
-    if registered := _registered(value):
-        return registered[0](value)
-    if isinstance(value, list | tuple):
-        return value
-    if isinstance(value, Mapping):
-        return list(value.values())
-    if _is_record(value):
-        return [getattr(value, field.name) for field in dataclasses.fields(value)]
-    if _is_graph(value):
-        return [part for store in value.stores for part in store.values()]
-    return None
 
 
 def _is_graph(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """What loading a batch has read, and a digest of what it has made."""
 
 import ctypes
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -11,12 +11,14 @@ from torch import Tensor
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from thalweg.core.access_log import Access, AccessLog
-from thalweg.core.batches import leaves
+from thalweg.core.batches import children
 
 UNKNOWN = 0  # in place of a digest that could not be taken
 
 _DEEPEST = 4
 _PLAIN = (str, bytes, int, float, complex, type(None), type(...), torch.dtype, torch.device, type)
+
+_PLAIN_TYPES = {str, int, float, bool}
 
 Note = tuple[int, Sequence[Access]]
 
@@ -94,7 +96,7 @@ def joined(digests: Sequence[int]) -> int:
 def batch_digest(batch: Any) -> int:
     """Digest a batch's values. It is `UNKNOWN` if some are hidden, or on an accelerator."""
     digest = xxh3_64()
-    return digest.intdigest() if _feed(digest, leaves(batch), _DEEPEST) else UNKNOWN
+    return digest.intdigest() if _feed(digest, [batch], _DEEPEST) else UNKNOWN
 
 
 def _feed(digest: xxh3_64, values: Iterable[Any], depth: int) -> bool:
@@ -106,9 +108,23 @@ def _feed(digest: xxh3_64, values: Iterable[Any], depth: int) -> bool:
             digest.update(f"{value.dtype}{value.shape}".encode() + value.tobytes())
         elif isinstance(value, _PLAIN):
             digest.update(f"{value!r},".encode(errors="backslashreplace"))
-        elif not depth or not _feed(digest, leaves(_content(value)), depth - 1):
+        elif type(value) in (list, tuple) and _PLAIN_TYPES.issuperset(map(type, value)):
+            digest.update(ascii(value).encode())
+        elif not _feed_parts(digest, value, depth):
             return False
     return True
+
+
+def _feed_parts(digest: xxh3_64, value: Any, depth: int) -> bool:
+    if isinstance(value, Mapping):  # whose order may be that of a set, and differ at each start
+        keys = sorted(value, key=repr)
+        parts: Iterable[Any] | None = [keys, *(value[key] for key in keys)]
+    elif (parts := children(value)) is None:
+        parts, depth = [_content(value)], depth - 1
+    digest.update(b"(")
+    is_whole = depth >= 0 and _feed(digest, parts or (), depth)
+    digest.update(b")")
+    return is_whole
 
 
 def _feed_tensor(digest: xxh3_64, tensor: Tensor) -> bool:
@@ -118,7 +134,7 @@ def _feed_tensor(digest: xxh3_64, tensor: Tensor) -> bool:
         return all(_feed_tensor(digest, part) for part in tensor.unbind())
     if tensor.layout is not torch.strided:
         entries = tensor.detach().to_sparse_coo().coalesce()
-        return _feed_tensor(digest, entries.indices()) and _feed_tensor(digest, entries.values())
+        return _feed(digest, [*entries.shape, entries.indices(), entries.values()], 0)
     dense = tensor.resolve_conj().resolve_neg().contiguous()
     digest.update(f"{dense.dtype}{dense.shape}".encode())
     if address := dense.data_ptr():

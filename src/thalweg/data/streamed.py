@@ -1,6 +1,7 @@
 """The batch source for iterable datasets, which can resume in the middle of an epoch."""
 
 import copy
+import sys
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from itertools import count, islice
@@ -10,6 +11,7 @@ import torch
 from torch.utils import data
 
 from thalweg.core import tensor_files
+from thalweg.core.fingerprint import found_in
 from thalweg.core.notices import logger
 from thalweg.core.seeding import RNGState
 from thalweg.data.batch_source import BatchSource
@@ -172,6 +174,8 @@ class _Reader(WorkerDataset, data.IterableDataset[Any]):
 
     def start_worker(self, worker: int) -> None:
         self._worker = (worker + self.turn) % self._workers
+        if hasattr(self._dataset, "set_epoch"):
+            _unshare_epochs(self._dataset)
         super().start_worker(self._worker)
 
     def __getstate__(self) -> Any:
@@ -242,6 +246,13 @@ class _Reader(WorkerDataset, data.IterableDataset[Any]):
             return None
         state, held = copy.deepcopy(self._dataset.state_dict()), self._rng.held_states()
         return {"epoch": epoch, "batches": batches, "state": state, "held": held, "ended": False}
+
+
+def _unshare_epochs(dataset: Any) -> None:
+    """Hugging Face's `set_epoch` adds to a shared number, so workers that call it would race."""
+    if stream := getattr(sys.modules.get("datasets"), "IterableDataset", None):
+        for found in found_in(dataset, stream):
+            found._epoch = found.epoch
 
 
 def _storable_state(dataset: Any) -> Any:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -110,3 +111,7 @@ def _exit_with_owner(owner: int) -> None:
 
 def _unchanged(batch: Any) -> Any:
     return batch
+
+
+# Torch would share the state as a tensor, which is freed before a spawned worker can read it.
+ForkingPickler.register(torch.Generator, lambda value: (pickle.loads, (pickle.dumps(value),)))

@@ -33,6 +33,7 @@ class DigestWriter:
 
     def __init__(self, path: Path, steps: int) -> None:
         self._file = path.open("ab", buffering=0)
+        self._file.truncate(min(steps, self._file.tell() // _ROW.size) * _ROW.size)  # a cut row
         self._file.truncate(steps * _ROW.size)
 
     def append(self, digests: StepDigests) -> None:

@@ -76,7 +76,7 @@ class Survey:
         read = {name for kind, name in observed if kind == "read"}
         texts = [os.path.expanduser(text) for text in islice(self._texts, _MANY)]  # noqa: PTH111
         # A test for a file raises no event, so a folder's list of names stands for it.
-        places = {text if Path(text).is_dir() else os.path.dirname(text) for text in texts}  # noqa: PTH120
+        places = {text if os.path.isdir(text) else os.path.dirname(text) for text in texts}  # noqa: PTH112, PTH120
         folders = sorted(place for place in places if place and _holds_only_data(place, root))
         yield from (("folder", folder) for folder in folders)
         if self.blind_spot is None:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from thalweg.core import files, torch_compat
+from thalweg.core import torch_compat
 from thalweg.core.access_log import Access
 from thalweg.core.fingerprint import UnfingerprintableError, code, fingerprint
 from thalweg.core.settings import fields_of
@@ -24,6 +24,7 @@ from thalweg.parallel import devices
 from thalweg.runs import identity, lookup
 from thalweg.runs.data_files import DataFiles
 from thalweg.runs.evidence import Evidence
+from thalweg.runs.file_hashing import content_digest, stamp_of
 from thalweg.runs.inputs import READERS, Reader
 from thalweg.runs.record import Record, model_name, plain
 from thalweg.runs.survey import Survey
@@ -137,8 +138,8 @@ def _evidence(job: Job, surveys: Mapping[Reader, Survey], val_mapped: list[str])
 
 def _sources(functions: list[FunctionType]) -> str:
     """Digest which functions a job uses, and the whole of the files that they are in."""
-    paths = {Path(function.__code__.co_filename) for function in functions}
-    checksums = sorted(files.checksum(path) for path in paths if path.is_file())
+    paths = {function.__code__.co_filename for function in functions}
+    checksums = sorted(filter(None, (content_digest(path, stamp_of(path)) for path in paths)))
     outlines = sorted(code.outline(function.__code__) for function in functions)
     return hashlib.sha256(ascii((checksums, outlines)).encode()).hexdigest()
 

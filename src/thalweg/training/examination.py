@@ -151,6 +151,8 @@ class Examination:
                 f"{listed}. Only training again can show whether that matters. If you know that it "
                 f"does not, pass resume={run.name!r}"
             )
+        if self._job.user_state().has_iterator:
+            raise OtherJobError(f"{listed}, and a check would use up an iterator that it holds")
         intervals = [(0, self._match.step)] if self._is_finished else self._intervals(listed)
         if len(intervals) > 1 and "val" in differences:  # all of its scores have steered the run
             raise OtherJobError(listed)

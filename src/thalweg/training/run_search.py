@@ -6,6 +6,7 @@ from pathlib import Path
 from thalweg.core.notices import logger
 from thalweg.runs import changes, lookup
 from thalweg.runs.directory import RunDirectory
+from thalweg.runs.inputs import READERS
 from thalweg.runs.record import Record
 from thalweg.training.claim import Claim, Claimant, OvertakenError
 from thalweg.training.description import Description
@@ -68,7 +69,8 @@ class RunSearch:
         # Checking takes as long as training, so edited code gets a run of its own. But a script
         # whose values differ at each start must not make a new one each time.
         is_unedited = old is not None and (old.sources, old.content) == (own.sources, own.content)
-        return is_unedited and is_short(record)
+        has_version = any(map(self._job.is_vouched_for, READERS))  # which the user may have raised
+        return is_unedited and is_short(record) and not has_version
 
     def _examination(self, folder: Path, record: Record) -> Examination:
         return Examination(self._job, self._replay, self._described, folder, record)

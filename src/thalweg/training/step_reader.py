@@ -1,8 +1,8 @@
 """Reading each step's batches from a run's position."""
 
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -99,13 +99,14 @@ class StepReader:
 
     def _groups(self, watch: Watch) -> Generator[Group]:
         """Read from the latest anchor whose next step comes out as it was recorded."""
-        at, places = self._position, self.anchors.places
-        here = Anchor(at.batch, self._state, self.next_digest)
-        anchors = [here, *(places[name] for name in ("previous", "epoch") if name in places)]
-        known = [a for a in anchors if a.digest != UNKNOWN] if at.batch and self._state else []
+        at, state = self._position, self._state
+        known = self._checkable_anchors() if at.batch and state else []
         for anchor in known:
             with closing(self._read_from(anchor, watch)) as groups:
-                if (first := next(groups, None)) and first.digest == anchor.digest:
+                first = None
+                with suppress(ValueError):  # an epoch without batches, on all ranks alike
+                    first = next(groups, None)
+                if first and first.digest == anchor.digest:
                     yield from self._past_position(anchor, chain([first], groups))
                     return
         if known:
@@ -115,13 +116,25 @@ class StepReader:
                 "may end with other bits."
             )
             self._source.close()
-            self._source.load_state_dict(here.state)
+            self._source.load_state_dict(state)
         yield from groups_of(self._source, at.epoch, at.batch, self._accumulate, watch)
 
+    def _checkable_anchors(self) -> list[Anchor]:
+        places, workers = self.anchors.places, self._source.loader.num_workers
+        anchors = [Anchor(self._position.batch, self._state, self.next_digest)]
+        anchors += (places[name] for name in ("previous", "epoch") if name in places)
+        if "epoch" in places and places["epoch"].state is not None:
+            anchors.append(places["epoch"]._replace(state=None))
+        # Until every worker has given a batch, the next comes from one that has no state to lose.
+        return [a for a in anchors if a.digest != UNKNOWN and not 0 < a.batch < workers]
+
     def _read_from(self, anchor: Anchor, watch: Watch) -> Generator[Group]:
+        def trying(batches: Iterable[Any]) -> Iterable[Any]:
+            return watch(_empty_if_it_fails_at_once(iter(batches)))
+
         self._source.close()
         self._source.load_state_dict(anchor.state)
-        return groups_of(self._source, self._position.epoch, anchor.batch, self._accumulate, watch)
+        return groups_of(self._source, self._position.epoch, anchor.batch, self._accumulate, trying)
 
     def _past_position(self, anchor: Anchor, groups: Iterator[Group]) -> Iterator[Group]:
         behind = self._position.batch - anchor.batch
@@ -133,3 +146,13 @@ class StepReader:
         while behind > 0 and (group := next(groups, None)):
             behind -= len(group.batches)
         return groups
+
+
+def _empty_if_it_fails_at_once(batches: Iterator[Any]) -> Iterator[Any]:
+    """A dataset may be unable to load its own state. If no anchor serves, its error comes again."""
+    try:
+        first = next(batches)
+    except Exception:
+        return
+    yield first
+    yield from batches

@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from io import IOBase
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -41,6 +42,12 @@ class UserState:
                 self._objects[id(value)] = value
                 waiting += _within(value)
         self._functions = [*filter(_is_users_function, self._objects.values())]
+
+    @property
+    def has_iterator(self) -> bool:
+        """Whether some of it is used up by reading, which no backup can undo."""
+        iterators = (value for value in self._objects.values() if isinstance(value, Iterator))
+        return any(not isinstance(value, IOBase) for value in iterators)
 
     def is_reached_by(self, hook: Callable[..., Any]) -> bool:
         """Tell whether calling `hook` could change any of it."""
@@ -117,7 +124,7 @@ def _within(value: Any) -> Iterable[Any]:
         return [value.fget if isinstance(value, property) else value.__func__]
     if isinstance(value, FunctionType):
         return [vars(value).get("__wrapped__")]
-    if _has_attributes(value) or (callable(value) and hasattr(value, "transforms")):
+    if _has_attributes(value) or "transforms" in getattr(value, "__dict__", ()):
         return [type(value), *vars(value).values()]
     return ()
 

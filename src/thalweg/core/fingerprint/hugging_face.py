@@ -1,6 +1,7 @@
 """Hugging Face's datasets and tokenizers, less the state that differs between two starts."""
 
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -79,9 +80,7 @@ def _without_metadata(argument: Any) -> Any:
 
 def _rows(table: Any, *, read: bool) -> tuple[str, Rows]:
     """Digest an Arrow table in batches of our own, since its chunks depend on how it was made."""
-    import pyarrow as pa
-
-    digest = xxhash.xxh3_128()
+    pa, digest = sys.modules["pyarrow"], xxhash.xxh3_128()
     for start in range(0, len(table) if read else 0, _BATCH):
         rows = table.fast_slice(start, _BATCH)
         columns = [pa.concat_arrays(column.chunks) for column in rows.columns]

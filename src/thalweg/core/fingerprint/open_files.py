@@ -5,6 +5,7 @@ left to be refused.
 """
 
 import mmap
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -44,8 +45,7 @@ def _hdf5_dataset(dataset: Any) -> Opened:
 
 
 def _hdf5_group(group: Any) -> Opened:
-    import h5py
-
+    h5py = sys.modules["h5py"]
     links: dict[bytes, int] = {}
     group.id.links.visit(lambda name, info: links.update({name: info.type}), info=True)
     nodes = map(group.get, list(links)[:_MOST_OPENED])
