@@ -79,6 +79,10 @@ def read_safetensors(index):
     return safetensors.torch.load_file(f"data/{index}.safetensors")["x"]
 
 
+def read_by_torch(index):
+    return torch.from_file(f"data/{index}.npy", size=38)[-6:].clone()
+
+
 def write_database(x):
     with closing(sqlite3.connect("rows.db")) as database, database:
         database.execute("CREATE TABLE IF NOT EXISTS rows (id PRIMARY KEY, x)")
@@ -122,6 +126,7 @@ SOURCES = {
     "arrays": (write_arrays, read_array),
     "HDF5": (write_hdf5, read_hdf5),
     "safetensors": (write_safetensors, read_safetensors),
+    "torch's own reader": (write_arrays, read_by_torch),
     "SQLite": (write_database, read_database),
     "a variable": (write_variable, read_variable),
     "a file that may be absent": (write_optional, read_optional),
@@ -287,6 +292,24 @@ def test_a_file_that_the_loss_reads_late_counts():
     assert train().steps_trained == 0
     Path("weights/last.txt").write_text("3.0")
     assert_is_trained_anew(train)
+
+
+def test_a_module_counts_that_is_imported_already_and_fetched_by_name(script):
+    train = script("""
+import importlib, torch, thalweg as tw
+import policy_0, policy_1
+def load(indices):
+    gain = importlib.import_module(f"policy_{indices[0] // 8}").GAIN
+    return torch.full([8, 6], gain), torch.ones(8, 1)
+train = torch.utils.data.DataLoader(range(16), 8, collate_fn=load)
+print(tw.fit(lambda: torch.nn.Linear(6, 1), "l2_loss", train, tw.Recipe(epochs=1)).steps_trained)
+""")
+    script("GAIN = 1.0", "policy_0.py")
+    trained = []
+    for source in ("GAIN = 2.0", "GAIN = 2.0  # a comment", "GAIN = 3.0"):
+        script(source, "policy_1.py")
+        trained.append(int(train.run().out))
+    assert trained == [2, 0, 2]
 
 
 def test_other_validation_files_are_scored_again_and_nothing_is_trained():

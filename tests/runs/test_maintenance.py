@@ -25,3 +25,11 @@ def test_a_report_is_set_aside_once_its_run_changes():
     report.write_text("present")
     assert fit(**change).steps_trained == 0
     assert report.exists()
+
+
+def test_a_finished_run_that_has_lost_the_end_of_its_evidence_is_named():
+    run = fit()
+    assert maintenance.damage(run.path) == []
+    for path in (paths := [run.path / "inputs.jsonl", run.path / "digests.bin"]):
+        path.write_bytes(path.read_bytes()[:-1])
+    assert [problem.split()[0] for problem in maintenance.damage(run.path)] == [*map(str, paths)]

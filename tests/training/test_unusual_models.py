@@ -26,7 +26,7 @@ from support.unusual import (
     two_rates,
 )
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import thalweg as tw
 from thalweg.engine import queued
@@ -135,6 +135,70 @@ def test_the_frozen_model_that_peft_wraps_trains_with_its_dropout():
     modes = set()
     fit(peft.get_peft_model(base, prompt), [torch.arange(8).view(2, 4)], loss)
     assert modes == {True}
+
+
+def counting_in_a_closure():
+    calls = 0
+
+    def annealed(model, batch):
+        nonlocal calls
+        calls += 1
+        return mse(model, batch) * min(calls / 5, 1)
+
+    return annealed
+
+
+def counting_in_a_dict():
+    state = {"beta": 0.0}
+
+    def annealed(model, batch):
+        state["beta"] += 0.125
+        return mse(model, batch) * state["beta"]
+
+    return annealed
+
+
+def counting_in_a_global():
+    source = (
+        "def annealed(model, batch):\n global STEP\n STEP += 1\n return mse(model, batch) / STEP"
+    )
+    exec(source, namespace := {"__name__": "__main__", "STEP": 0, "mse": mse})
+    return namespace["annealed"]
+
+
+@pytest.mark.parametrize("make", [counting_in_a_closure, counting_in_a_dict, counting_in_a_global])
+def test_the_trial_pass_is_not_counted_by_the_losss_variables(make):
+    assert_same_bits(fit(linear, loss=make()).model, by_hand(linear, loss=make()))
+
+
+class Smoothed(Dataset):
+    """Each batch depends on all before it."""
+
+    def __init__(self):
+        self.batches, self.recent = sequences(), collections.deque(maxlen=6)
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __getitem__(self, index):
+        x, y = self.batches[index]
+        self.recent.append(x.mean())
+        return x + sum(self.recent), y
+
+
+class SmoothedStream(Smoothed, IterableDataset):
+    def __iter__(self):
+        return map(self.__getitem__, range(len(self)))
+
+
+@pytest.mark.parametrize("dataset", [Smoothed, SmoothedStream])
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_dataset_that_remembers_its_batches_is_read_again_up_to_the_position(dataset, is_edited):
+    with pytest.raises(Stop):
+        fit(linear, dataset(), hooks=[stop_at(7)], checkpoint_every=1)
+    run = fit(linear, dataset(), (lambda model, batch: mse(model, batch)) if is_edited else mse)
+    assert run.steps_trained == 2
+    assert_same_bits(run.model, fit(linear, dataset(), root="unbroken").model)
 
 
 def test_a_counter_in_the_loss_resumes():

@@ -3,6 +3,7 @@
 Python's audit events show what goes through Python. Compiled libraries open files unseen.
 """
 
+import opcode
 import os
 import sys
 import threading
@@ -26,6 +27,7 @@ _MACHINERY = (
     *("torch._dynamo", "torch._inductor", "torch.utils.cpp_extension", "triton", "numba"),
     *("ctypes.util", "platform", "tempfile", "filelock"),
 )
+_IMPORT = opcode.opmap["IMPORT_NAME"]
 _ENVIRON = os.environ
 _PLAIN_ENVIRON: Any = type(_ENVIRON)
 
@@ -72,6 +74,8 @@ class AccessLog:
         return list(taken)
 
     def _observe(self, accesses: list[Access], frame: FrameType | None) -> None:
+        if not accesses or frame is None:
+            return
         caller = _caller(frame)
         if threading.get_ident() == self._thread:
             if caller == "user" or (caller == "thalweg" and self._libraries):
@@ -108,7 +112,10 @@ def _install() -> None:
         if event in _EVENTS and (log := _active) and (thread := threading.get_ident()) not in busy:
             busy.add(thread)
             try:
-                log._observe(_EVENTS[event](*arguments), sys._getframe().f_back)
+                frame = sys._getframe().f_back
+                log._observe(
+                    _EVENTS[event](*arguments), _importer(frame) if event == "exec" else frame
+                )
             finally:
                 busy.discard(thread)
 
@@ -122,6 +129,14 @@ def _caller(frame: FrameType | None) -> str | None:
             return owner
         frame = frame.f_back
     return None
+
+
+def _importer(frame: FrameType | None) -> FrameType | None:
+    """Return the user's code that imports by name. An `import` statement is in the fingerprint."""
+    while frame and "importlib" in str(frame.f_globals.get("__name__")):
+        frame = frame.f_back
+    is_users = frame is not None and _owner(frame) == "user"
+    return frame if frame and is_users and frame.f_code.co_code[frame.f_lasti] != _IMPORT else None
 
 
 def _owner(frame: FrameType) -> str | None:
@@ -149,6 +164,16 @@ def _opened(path: Any, mode: object, flags: int) -> list[Access]:
     return _on_disk("written" if flags & _WRITES else "read", path)
 
 
+def _executed(code: Any) -> list[Access]:
+    path = getattr(code, "co_filename", "<>")
+    return [] if path.startswith("<") or is_library_file(path) else [("named", local_name(path))]
+
+
+def local_name(path: str) -> str:
+    """Name a file relative to the working folder if it is in it, so that a copy reads its own."""
+    return path.removeprefix(os.path.join(os.getcwd(), ""))  # noqa: PTH109, PTH118
+
+
 def _database(target: Any) -> list[Access]:
     name = os.fsdecode(target)
     name = unquote(urlsplit(name).path) if name.startswith("file:") else name
@@ -161,6 +186,7 @@ def _external(what: str) -> Callable[..., list[Access]]:
 
 _EVENTS: dict[str, Callable[..., list[Access]]] = {
     "open": _opened,
+    "exec": _executed,
     "os.rename": lambda source, target, *_: _on_disk("written", target),
     "os.listdir": lambda path: _on_disk("folder", path),
     "os.scandir": lambda path: _on_disk("folder", path),

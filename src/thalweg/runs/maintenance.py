@@ -7,9 +7,11 @@ from pathlib import Path
 from thalweg.core import files, tensor_files
 from thalweg.core.checks import known_name
 from thalweg.runs.directory import RunDirectory
+from thalweg.runs.inputs import Inputs
 from thalweg.runs.layers import load_layer_stats
 from thalweg.runs.record import FILE, Record
 from thalweg.runs.snapshots import NAMED
+from thalweg.runs.step_digests import digests_of
 
 KINDS = ("checkpoints", "snapshots")
 
@@ -27,7 +29,8 @@ def damage(folder: Path) -> list[str]:
         problems.append(str(error))
     finished = record if record and record.status == "finished" else None
     checks = _weights(directory, finished), _checkpoints(directory), _snapshots(directory)
-    for check in (*checks, _side_files(directory), _metrics(directory.metrics, finished)):
+    others = _side_files(directory), _metrics(directory.metrics, finished)
+    for check in (*checks, *others, _evidence(directory, finished)):
         try:
             problems += check
         except OSError as error:
@@ -103,6 +106,14 @@ def _side_files(directory: RunDirectory) -> Iterator[str]:
             read()
         except (OSError, ValueError) as error:
             yield str(error)
+
+
+def _evidence(directory: RunDirectory, finished: Record | None) -> Iterator[str]:
+    if finished and (evidence := finished.evidence):
+        if Inputs.read(directory.inputs, evidence.inputs_size) is None:
+            yield f"{directory.inputs} is missing or damaged"
+        if not any(digests_of(directory.digests, evidence.steps)):
+            yield f"{directory.digests} is missing or has lost its end"
 
 
 def _metrics(path: Path, finished: Record | None) -> Iterator[str]:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from thalweg.core.access_log import Access
+from thalweg.core.access_log import Access, local_name
 from thalweg.core.batches import leaves
 from thalweg.core.fingerprint import code, found_in
 from thalweg.core.fingerprint.origin import is_library_file, is_library_module
@@ -22,6 +22,9 @@ from thalweg.core.fingerprint.origin import is_library_file, is_library_module
 # These packages open files through Python, where it is observed.
 _OBSERVABLE = {"torch", "numpy", "scipy", "PIL", "thalweg", "tqdm", "rich", "yaml"}
 _OBSERVABLE |= sys.stdlib_module_names - {"ctypes", "_ctypes", "dbm", "shelve"}
+# These open files in compiled code. Other packages in a model or a loss are taken to read none.
+_READERS = {"safetensors", "h5py", "pyarrow", "polars", "lmdb", "cv2", "soundfile", "tokenizers"}
+_READERS |= {"sentencepiece", "onnxruntime", "faiss", "duckdb", "netCDF4", "tensorstore"}
 _CACHED_FUNCTION = type(functools.cache(bool))
 _MANY = 1000
 _MOST_BELOW = 100_000
@@ -37,18 +40,21 @@ class Survey:
         functions: Those of the user.
         names: Those that occur in that code.
         has_hidden_code: Some function is scripted, or dispatches to others.
+        has_reader: They use a library that is known to read files unobserved.
     """
 
     def __init__(self, objects: Any, known: Mapping[int, str]) -> None:
         self.blind_spot: str | None = None
         self.functions: list[FunctionType] = []
         self.names: set[str] = set()
-        self.has_hidden_code = False
+        self.has_hidden_code = self.has_reader = False
         self._texts: dict[str, None] = {}
         self._open_files: list[Access] = []
         self._collections: list[Any] = []
         for item in found_in(objects, object, known=known):
             self._visit(item)
+        if "from_file" in self.names or {"jit", "load"} <= self.names:
+            self.blind_spot, self.has_reader = self.blind_spot or "torch", True
 
     def note_blind_spot(self, cause: str | None) -> str | None:
         """Add a cause that the objects do not show, if any, and return the first of all."""
@@ -63,7 +69,8 @@ class Survey:
     def files(self) -> list[Access]:
         """Return the open files, and the existing ones that a text names."""
         paths = map(os.path.expanduser, islice(self._texts, _MANY))
-        return [*self._open_files, *(("named", p) for p in paths if os.path.isfile(p))]  # noqa: PTH113
+        named = [*filter(os.path.isfile, paths), *self._modules()]
+        return [*self._open_files, *(("named", path) for path in named)]
 
     def data_files(self, root: Path, observed: Iterable[Access]) -> Iterator[Access]:
         """Yield the files and folders that loading may depend on without opening them in sight.
@@ -92,6 +99,13 @@ class Survey:
             if read.isdisjoint(texts) and any(map(os.path.isfile, texts[:_MANY])):
                 yield from (("named", text) for text in texts if "." in text or os.sep in text)
 
+    def _modules(self) -> Iterator[str]:
+        """Yield the files of the user's imported modules that code may fetch by name."""
+        if self.names & {"import_module", "__import__"}:
+            for name, module in [*sys.modules.items()]:
+                if name.startswith((*self._texts,)) and not is_library_module(name):
+                    yield from map(local_name, filter(None, [vars(module).get("__file__")]))
+
     def _visit(self, item: Any) -> None:
         if isinstance(item, str | os.PathLike):
             self._add_text(item)
@@ -119,6 +133,8 @@ class Survey:
             self.has_hidden_code |= is_dispatcher or isinstance(item, torch.jit.ScriptFunction)
             is_named = isinstance(item, type | FunctionType | BuiltinFunctionType)
             module = item.__module__ if is_named else type(item).__module__
+            if is_named and module in (None, "builtins"):  # as compiled libraries leave it
+                module = next((p for p in _READERS if _exports(p, item)), module)
             self._note_packages([item.__name__ if isinstance(item, ModuleType) else module])
 
     def _add_text(self, item: object) -> None:
@@ -128,8 +144,13 @@ class Survey:
 
     def _note_packages(self, modules: Iterable[str | None]) -> None:
         for package in (module.partition(".")[0] for module in modules if module):
+            self.has_reader |= package in _READERS
             if not self.blind_spot and package not in _OBSERVABLE and is_library_module(package):
                 self.blind_spot = package
+
+
+def _exports(package: str, item: Any) -> bool:
+    return getattr(sys.modules.get(package), "__dict__", {}).get(item.__name__) is item
 
 
 def _holds_only_data(folder: str, root: Path) -> bool:

@@ -66,7 +66,8 @@ class Description:
     def named_inputs(self, reader: Reader, observed: list[Access]) -> list[Access]:
         """Return the files that this reader may use unobserved, for a run to watch."""
         survey = self.surveys[reader]
-        named = survey.files() if reader == "step" else survey.data_files(self.root, observed)
+        is_loading = reader != "step" or survey.has_reader
+        named = survey.data_files(self.root, observed) if is_loading else survey.files()
         return [*(("named", path) for path in self.evidence.mapped[reader]), *named]
 
 

@@ -3,7 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -158,7 +165,11 @@ class Job:
         try:
             start, metrics = self.measure_start(), {}
             if self._val is not None:
-                with closing(iter(self._val)) as batches, self.engine.preserved():
+                with (
+                    self._uncounted(),
+                    closing(iter(self._val)) as batches,
+                    self.engine.preserved(),
+                ):
                     metrics = self._evaluate([next(batches)])
         except Exception as error:
             error.add_note(_HOW_LOSSES_ARE_CALLED)
@@ -168,8 +179,9 @@ class Job:
 
     def measure_start(self) -> dict[str, str]:
         """Return the first batch's loss and digest with the platform, leaving no trace."""
-        with self.step_log:
-            loss = self.engine.trial(self.source.first())
+        batch = self.source.first()
+        with self._uncounted(), self.step_log:
+            loss = self.engine.trial(batch)
         kind = "cpu" if self.device.type == "cpu" else devices.describe(self.device)
         kind += f", {self.ranks.size} ranks" if self.ranks.size > 1 else ""  # their noise differs
         start = {
@@ -238,6 +250,10 @@ class Job:
         RunDirectory(run).load_weights(self.model, own=True)
         if self.shards:
             self.shards.distribute()
+
+    def _uncounted(self) -> AbstractContextManager[None]:
+        """Keep a trial pass out of a count of steps in a global or a closure."""
+        return UserState([self.objective.loss]).undoing_counts(self.engine.undone.attributes)
 
     def _build_engine(self) -> None:
         recipe, length = self.recipe, self.source.length

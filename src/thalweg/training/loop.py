@@ -7,7 +7,7 @@ from typing import Any
 
 from thalweg.data.batch_source import Watch
 from thalweg.engine.result import StepResult
-from thalweg.engine.state import Scope
+from thalweg.engine.state import Attribute, Scope
 from thalweg.runs.checkpoints import Checkpoints
 from thalweg.runs.step_digests import StepDigests
 from thalweg.training.job import Job
@@ -36,6 +36,7 @@ class Loop:
         register("steering", job.best_tracker)
         register("stream", self.reader, own)
         register("stream_anchors", self.reader.anchors, own)
+        register("dataset_changed", Attribute(job.unstored, "has_dataset_changed"), Scope.OPTIONAL)
 
     @property
     def is_in_last_epoch(self) -> bool:

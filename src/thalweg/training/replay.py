@@ -20,6 +20,7 @@ from thalweg.runs.step_digests import digests_of, read_digests
 from thalweg.training.job import Job
 from thalweg.training.loop import Loop
 from thalweg.training.step_reader import groups_of
+from thalweg.training.user_state import UserState
 
 _FEWEST_STEPS = 16  # of a comparison that has a time limit
 
@@ -142,17 +143,17 @@ class Replay:
     def _then_back(self, compare: Callable[[Restore], int | None]) -> int | None:
         """Run a comparison of steps, which gets the engine's restart, and go back to step 0.
 
-        If all agrees, the user's variables stay as the steps have left them, as the run's were.
+        If all agrees, the loss's variables stay as the steps have left them, as the run's were.
         """
         job, agrees = self._job, False
         restart, restore_variables = job.engine.restart_point(), job.user_state().backup()
+        restore_data = UserState(job.objects_of("data")[0]).backup()
         try:
             step = compare(restart)
             agrees = step is None
             return step
         finally:
-            if not agrees:
-                restore_variables()
+            (restore_data if agrees else restore_variables)()
             restart()
             job.source.rewind()
             self._loop.reader.next_digest = UNKNOWN

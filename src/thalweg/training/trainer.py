@@ -20,6 +20,7 @@ from thalweg.training.loop import Loop
 from thalweg.training.observers import Observers
 from thalweg.training.options import FitOptions
 from thalweg.training.progress import Progress
+from thalweg.training.rereading import rebuild_dataset_state
 from thalweg.training.run_logger import RunLogger
 
 
@@ -56,6 +57,7 @@ class Trainer:
         )
         self._checkpointer.resume(loop)
         self.first_step = job.engine.steps
+        rebuild_dataset_state(job, at, directory.digests)
         loop.reader.next_digest = job.rank_zero.run(
             lambda: digests_of(directory.digests, self.first_step + 1).batches
         )

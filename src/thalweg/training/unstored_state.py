@@ -14,17 +14,23 @@ from thalweg.engine.change_detection import Watched
 
 
 class UnstoredState:
-    """Notes their values now. What changes only in a DataLoader's workers is not seen."""
+    """Notes their values now. What changes only in a DataLoader's workers is not seen.
+
+    Attributes:
+        has_dataset_changed: In this start of the run, or in an earlier one.
+    """
 
     def __init__(self, loss: object, dataset: object) -> None:
         self._loss, self._dataset = loss, dataset
         self._at_first = {name: Watched(value) for name, value in self._values()}
+        self.has_dataset_changed = False
 
     def mention_changes(self) -> None:
         """Name each that has changed, once."""
         for name, value in self._values():
             if name in self._at_first and self._at_first[name].differs_from(value):
                 del self._at_first[name]
+                self.has_dataset_changed |= name.startswith("dataset.")
                 mention_unstored(name)
 
     def _values(self) -> Iterator[tuple[str, Any]]:

@@ -7,7 +7,7 @@ import os
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from io import IOBase
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -23,6 +23,7 @@ from thalweg.core.fingerprint.origin import is_library_file, is_library_module
 _CONTAINERS = (list, dict, set, deque)
 _RECORDS = (Namespace, SimpleNamespace, Dataset, DataLoader, Sampler, nn.Module)
 _PLAIN = (bool, int, float, str, type(None))
+_NUMBERS = {int, float}
 _MOST_ITEMS = 1000  # a larger container holds data, and is not entered
 _MOST_BYTES = 2**20
 
@@ -86,8 +87,7 @@ class UserState:
         """Return a function that puts it all back. Modules are left to the engine."""
         restores = [restore for value in self._objects.values() if (restore := _backup(value))]
         for function in self._functions:
-            table = function.__globals__
-            assigned = (name for at, name in _variables(function, assigned=True) if at == id(table))
+            table, assigned = function.__globals__, _assigned_globals(function)
             restores += (
                 functools.partial(table.update, {n: table[n]}) for n in assigned if n in table
             )
@@ -97,6 +97,38 @@ class UserState:
                 restore()
 
         return restore_all
+
+    @contextmanager
+    def undoing_counts(self, undone: set[str]) -> Iterator[None]:
+        """Undo a block that changes nothing but numbers, such as a count of steps.
+
+        Anything else may be a set-up, which cannot be undone in part.
+
+        Args:
+            undone: Gets the names of those numbers.
+        """
+        before, restore = dict(self._places()), self.backup()
+        yield
+        after = dict(self._places())
+        changed = [p for p in before | after if before.get(p, p) is not after.get(p, p)]
+        if changed and all({type(before.get(p)), type(after.get(p))} <= _NUMBERS for p in changed):
+            restore()
+            undone |= {f"the loss's variable {name}" for _, name in changed}
+
+    def _places(self) -> Iterator[tuple[tuple[int, Any], Any]]:
+        """Yield each variable, attribute and item, by the `id` of its holder and its name."""
+        tables: dict[int, Any] = {}
+        for key, value in self._objects.items():
+            if isinstance(value, dict | list | deque | set) and not _is_large(value):
+                tables[key] = value if isinstance(value, dict) else dict(enumerate(value))
+            elif _has_attributes(value) or (isinstance(value, type) and _is_users_code(value)):
+                tables[key] = vars(value)
+        yield from (((key, name), v) for key, table in tables.items() for name, v in table.items())
+        for function in self._functions:
+            table, assigned = function.__globals__, _assigned_globals(function)
+            yield from (((id(table), name), table.get(name)) for name in assigned)
+            for name, cell in _cells(function).items():
+                yield from (((id(cell), name), content) for content in _within(cell))
 
 
 def _within(value: Any) -> Iterable[Any]:
@@ -155,7 +187,7 @@ def _reset_class(cls: type, fields: Mapping[str, Any]) -> None:
 
 def _variables(function: FunctionType, *, assigned: bool = False) -> Iterator[Variable]:
     """Yield the globals and closure variables that a function uses, or only those it assigns."""
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    cells = _cells(function)
     for instruction in code.all_instructions(function):
         action, _, scope = instruction.opname.partition("_")
         if action == "STORE" or (action == "LOAD" and not assigned):
@@ -163,6 +195,15 @@ def _variables(function: FunctionType, *, assigned: bool = False) -> Iterator[Va
                 yield id(function.__globals__), instruction.argval
             elif scope == "DEREF" and instruction.argval in cells:
                 yield id(cells[instruction.argval]), ""
+
+
+def _cells(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def _assigned_globals(function: FunctionType) -> list[str]:
+    table = id(function.__globals__)
+    return [name for holder, name in _variables(function, assigned=True) if holder == table]
 
 
 def _operations(function: FunctionType) -> set[str]:
