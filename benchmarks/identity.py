@@ -9,34 +9,39 @@ import multiprocessing
 import os
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, chdir, redirect_stderr
+from collections.abc import Callable
+from contextlib import chdir, redirect_stderr
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import median
 from typing import Any, TypeVar
-from unittest.mock import patch
 
 import numpy as np
 import torch
+import torch._dynamo  # which each process would import at its first step
+from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 from trainers import MODELS, Augmented, loss
 
 import thalweg as tw
+import thalweg.training.fit
+from thalweg.core.access_log import AccessLog
+from thalweg.data import observation
+from thalweg.runs.inputs import Inputs
+from thalweg.runs.step_digests import DigestWriter, StepDigests
 
 T = TypeVar("T")
 
 GIGABYTE = 10**9
+BLOCK, STEP_COUNT = 5, 600
 OBSERVING = (
-    "thalweg.core.access_log._install",
-    "thalweg.core.access_log.AccessLog.__enter__",
-    "thalweg.core.access_log.AccessLog.__exit__",
-    "thalweg.data.observation.batch_digest",
-    "thalweg.runs.step_digests.StepDigests.of",
-    "thalweg.runs.step_digests.DigestWriter.append",
-    "thalweg.runs.inputs.Inputs.add_all",
+    (AccessLog, "__enter__"),
+    (AccessLog, "__exit__"),
+    (observation, "batch_digest"),
+    (StepDigests, "of"),
+    (DigestWriter, "append"),
+    (Inputs, "add_all"),
 )
 
 
@@ -68,9 +73,24 @@ class Files(Dataset[tuple[Tensor, int]]):
 
 
 class Images(Files):
+    """Takes a file's first bytes as the pixels, or else decodes it."""
+
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        pixels = np.fromfile(f"files/{index}.bin", np.uint8)
+        if self.size:
+            pixels = np.fromfile(f"files/{index}.jpg", np.uint8, self.size)
+        else:
+            with Image.open(f"files/{index}.jpg") as image:
+                pixels = np.array(image.convert("L").resize((28, 28)))
         return torch.from_numpy(pixels).reshape(1, 28, 28) / 255, index % 10
+
+
+def write_images(count: int) -> None:
+    """Write copies of a JPEG of ImageNet's usual size."""
+    Path("files").mkdir()
+    coarse = np.random.default_rng(0).integers(256, size=(12, 16, 3), dtype=np.uint8)
+    Image.fromarray(coarse).resize((500, 375)).save(encoded := io.BytesIO(), "JPEG")
+    for index in range(count):
+        Path(f"files/{index}.jpg").write_bytes(encoded.getvalue())
 
 
 def write_files(count: int, size: int) -> None:
@@ -135,22 +155,36 @@ STEPS: dict[str, tuple[str, Callable[[], Dataset[Any]]]] = {
     "MLP, a `Dataset` with augmentation": ("mlp", lambda: Augmented(noise())),
     "LeNet": ("lenet", noise),
     "ResNet": ("resnet", noise),
-    "MLP, a new file for each sample": ("mlp", partial(Images, 12_800, 784)),
-    "ResNet, a new file for each sample": ("resnet", partial(Images, 12_800, 784)),
+    "MLP, a new file for each sample": ("mlp", partial(Images, 128 * STEP_COUNT, 784)),
+    "ResNet, a new JPEG for each sample": ("resnet", partial(Images, 128 * STEP_COUNT, 0)),
 }
 
 
-def step(title: str, *, is_observed: bool) -> float:
-    """Return the lower quartile of the steps' times, which the machine's noise moves least."""
+def steps(title: str) -> tuple[float, list[float]]:
+    """Return an unobserved step's time, and the ratio of each observed block to the one before.
+
+    Observing is switched off and on within one run, since the machine's speed drifts.
+    """
     name, make = STEPS[title]
     moments: list[float] = []
-    with ExitStack() as stack:
-        for target in () if is_observed else OBSERVING:
-            stack.enter_context(patch(target, lambda *_: 0))
-        hooks = [lambda result: moments.append(time.perf_counter())]
-        job = MODELS[name], loss, DataLoader(make(), 128, True), tw.Recipe(epochs=1, clip=1.0)
-        tw.fit(*job, resume=False, hooks=hooks, snapshots=0, histograms=0)
-    return quantiles(after - before for before, after in pairwise(moments))[0]
+    real = {(owner, name): vars(owner)[name] for owner, name in OBSERVING}
+
+    def switch(result: tw.StepResult) -> None:
+        if result.step % BLOCK == 0:
+            moments.append(time.perf_counter())
+            for (owner, name), function in real.items():
+                setattr(owner, name, _nothing if len(moments) % 2 else function)
+
+    job = MODELS[name], loss, DataLoader(make(), 128, True), tw.Recipe(steps=STEP_COUNT, clip=1.0)
+    quiet: dict[str, Any] = {"snapshots": 0, "histograms": 0, "checkpoint_every": STEP_COUNT}
+    tw.fit(*job, resume=False, hooks=[switch], **quiet)
+    blocks = np.diff(moments)
+    plain, observed = blocks[:-1:2], blocks[1::2]
+    return float(np.median(plain)) / BLOCK, list(observed / plain)
+
+
+def _nothing(*_: object) -> int:
+    return 0
 
 
 def _quietly(function: Callable[[], T]) -> T:
@@ -177,24 +211,22 @@ def print_starts(rounds: int) -> None:
         print(f"| {title} | {' | '.join(cells)} |", flush=True)
 
 
-def print_steps(rounds: int) -> None:
+def print_steps() -> None:
     print("| Job | A step, unobserved | Observed |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        write_files(12_800, 784)
+        write_images(128 * STEP_COUNT)
         for title in STEPS:
-            measure = partial(in_a_process, step, title)
-            pairs = [(measure(is_observed=False), measure(is_observed=True)) for _ in range(rounds)]
-            plain, ratios = median(a for a, _ in pairs), [b / a for a, b in pairs]
-            print(f"| {title} | {1000 * plain:.1f} ms | {spread(ratios)} |", flush=True)
+            plain, ratios = in_a_process(steps, title)
+            print(f"| {title} | {1000 * plain:.1f} ms | {median_and_error(ratios)} |", flush=True)
 
 
-def spread(ratios: Sequence[float]) -> str:
-    low, middle, high = quantiles(ratios)
-    return f"{middle:.3f} ({low:.3f} to {high:.3f})"
+def median_and_error(values: list[float]) -> str:
+    drawn = np.random.default_rng(0).choice(values, (1000, len(values)))
+    return f"{median(values):.3f} ± {np.median(drawn, axis=1).std():.3f}"
 
 
 if __name__ == "__main__":
-    tables = {"starts": partial(print_starts, 3), "steps": partial(print_steps, 15)}
+    tables = {"starts": partial(print_starts, 3), "steps": print_steps}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=[*tables])
     for table in parser.parse_args().tables:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import stateful_job
+from support import reading_job, stateful_job
 from support.ranks import on_ranks
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -91,6 +91,33 @@ def test_a_killed_run_resumes_with_every_kind_of_state():
     torch.testing.assert_close(
         run.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=2e-3
     )
+
+
+@pytest.fixture
+def with_evidence():
+    shutil.copytree(STORED.with_name("format-1-evidence"), "runs")
+    reading_job.write_rows()
+    return tw.Run.open(next(Path("runs").glob("finished-*")))
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the job has code of its own")
+class TestEvidence:
+    def test_files_are_known_by_their_stored_digests(self, with_evidence, capsys):
+        assert reading_job.fit("finished").id == with_evidence.id
+        assert "again" not in capsys.readouterr().err
+        Path("rows/7.bin").write_bytes(bytes(4))
+        assert reading_job.fit("finished").steps_trained == 8
+
+    def test_batches_are_known_by_their_stored_digests(self, with_evidence, capsys):
+        (with_evidence.path / "inputs.jsonl").unlink()
+        assert reading_job.fit("finished").id == with_evidence.id
+        assert "Loading the batches" in capsys.readouterr().err
+
+    def test_the_killed_run_resumes(self, with_evidence):
+        run = reading_job.fit("killed")
+        assert run.steps_trained == 3
+        losses = run.history["train/loss"], with_evidence.history["train/loss"]
+        np.testing.assert_allclose(*losses, rtol=1e-5)
 
 
 @pytest.fixture

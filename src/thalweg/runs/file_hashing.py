@@ -3,16 +3,20 @@
 import os
 import stat
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from xxhash import xxh3_128
 
 # The size, both times and the inode. Copying or touching a file changes it too. None if absent.
 Stamp = list[int] | None
+Hashed = Callable[[Any, Stamp, str], None]
 
 _CHUNK = 2**22
+_FREE_SECONDS, _SHARE = 1.0, 0.01
 
 
 def stamp_of(path: str) -> Stamp:
@@ -39,16 +43,25 @@ def content_digest(path: str, stamp: Stamp, stop: Callable[[], bool] = bool) -> 
 
 
 class BackgroundHasher:
-    """Digests files in a thread, so that a large one delays neither the start nor a step."""
+    """Digests files in a thread, so that a large one delays neither the start nor a step.
 
-    def __init__(self) -> None:
-        self._waiting: deque[tuple[str, Stamp, Callable[[str], None]]] = deque()
+    After its first second of work, it takes a hundredth of the time. What it has not reached then
+    belongs to a run that is short enough to be checked by its batches.
+
+    Args:
+        then: Gets the key, the stamp and the digest of each file that could be read.
+    """
+
+    def __init__(self, then: Hashed) -> None:
+        self._then = then
+        self._waiting: deque[tuple[Any, str, Stamp]] = deque()
         self._thread: threading.Thread | None = None
-        self._is_stopped = False
+        self._is_ending, self._is_stopped = threading.Event(), False
+        self._born, self._worked = time.monotonic(), 0.0
 
-    def add(self, path: str, stamp: Stamp, then: Callable[[str], None]) -> None:
-        """Have `then` called with the digest, if one can be taken."""
-        self._waiting.append((path, stamp, then))
+    def add(self, key: Any, path: str, stamp: Stamp) -> None:
+        """Queue a file."""
+        self._waiting.append((key, path, stamp))
 
     def start(self) -> None:
         """Work on what has been added, unless that is under way."""
@@ -57,7 +70,8 @@ class BackgroundHasher:
             self._thread.start()
 
     def stop(self, patience: float) -> None:
-        """Go on for at most so many seconds. Files that are left get no digest."""
+        """Go on at full speed for at most so many seconds. Files that are left get no digest."""
+        self._is_ending.set()
         for _ in range(2):  # the thread may have been ending as the last files were added
             self.start()
             if self._thread:
@@ -69,7 +83,15 @@ class BackgroundHasher:
             self._thread.join()
 
     def _work(self) -> None:
-        while self._waiting and not self._is_stopped:
-            path, stamp, then = self._waiting.popleft()
-            if digest := content_digest(path, stamp, lambda: self._is_stopped):
-                then(digest)
+        def should_stop() -> bool:
+            worked = self._worked + time.thread_time()
+            ahead = (worked - _FREE_SECONDS) / _SHARE - (time.monotonic() - self._born)
+            if ahead > 1:
+                self._is_ending.wait(ahead)
+            return self._is_stopped
+
+        while self._waiting and not should_stop():
+            key, path, stamp = self._waiting.popleft()
+            if digest := content_digest(path, stamp, should_stop):
+                self._then(key, stamp, digest)
+        self._worked += time.thread_time()

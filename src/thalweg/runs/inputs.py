@@ -7,7 +7,6 @@ import threading
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -63,7 +62,7 @@ class Inputs:
         self._entries: dict[Key, Entry] = {}
         self._unsaved: dict[Key, Entry | None] = {}
         self._lock = threading.Lock()  # the hasher and the writer have threads of their own
-        self._hasher = BackgroundHasher()
+        self._hasher = BackgroundHasher(self._hashed)
 
     @classmethod
     def read(cls, path: Path, least_size: int = 0) -> "Inputs | None":
@@ -102,6 +101,8 @@ class Inputs:
             old = self._entries.get(key)
             if old is None:
                 self._observe(key, kind)
+            elif old.kind == kind:
+                continue
             elif old.kind == "named" and kind == "read":
                 self._set(key, old._replace(kind="read"))
             elif old.kind == "named" and kind == "written":
@@ -207,7 +208,7 @@ class Inputs:
 
     def _hash(self, key: Key, entry: Entry) -> None:
         if entry.stamp and not entry.digest:
-            self._hasher.add(key[2], entry.stamp, partial(self._hashed, key, entry.stamp))
+            self._hasher.add(key, key[2], entry.stamp)
 
     def _hashed(self, key: Key, stamp: Stamp, digest: str) -> None:
         if (entry := self._entries.get(key)) and entry.stamp == stamp:

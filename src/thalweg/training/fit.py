@@ -96,7 +96,9 @@ def fit(
             `Run.layers`; 0 for none.
         probes: Measurements of the model to add to the history, each a `Probe`.
         hooks: Called with each step's `StepResult`, before the next step starts. They run in
-            the process that passes them: here alone, or under torchrun on every rank.
+            the process that passes them: here alone, or under torchrun on every rank. One that
+            can change the model, the loss or the data belongs to the job, and is also called
+            when steps are made again to check a run.
         trackers: Mirrors of the run's folder, from `tw.trackers`.
         progress: Show a bar on a terminal, and plain lines elsewhere.
 
