@@ -1,15 +1,18 @@
 """Change what a job reads, and compare its result with that of a job which has no earlier run."""
 
+import argparse
 import os
 import shutil
 import sqlite3
 import subprocess
 import tempfile
 import threading
+import time
 import urllib.request
 from contextlib import chdir, closing
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import h5py
@@ -21,7 +24,7 @@ import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.jobs import Stop, assert_same_bits, fit, loader, loss, samples, stop_at
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import thalweg as tw
 from thalweg.runs.inputs import Inputs
@@ -115,6 +118,26 @@ def read_optional(index):
     return np.load(path) if path.exists() else X[index]
 
 
+class InSubfolder:
+    """Names only the folder above the one in which it looks for a file."""
+
+    root = Path("corpus")
+
+    def write(self, x):
+        (self.root / "fixes").mkdir(parents=True, exist_ok=True)
+        if x is not X:
+            np.save(self.root / "fixes" / f"{LATE}.npy", x[LATE].numpy())
+
+    def read(self, index):
+        path = self.root / "fixes" / f"{index}.npy"
+        return np.load(path) if path.exists() else X[index]
+
+
+def read_in_a_pool(index):
+    with ThreadPool(1) as pool:
+        return pool.apply(np.load, [f"data/{index}.npy"])
+
+
 def read_by_program(index):
     if index != LATE:
         return X[index]
@@ -130,6 +153,8 @@ SOURCES = {
     "SQLite": (write_database, read_database),
     "a variable": (write_variable, read_variable),
     "a file that may be absent": (write_optional, read_optional),
+    "the same in a subfolder": (InSubfolder().write, InSubfolder().read),
+    "a pool of threads": (write_arrays, read_in_a_pool),
     "another program": (write_arrays, read_by_program),
 }
 
@@ -278,6 +303,78 @@ def test_what_a_server_gives_is_loaded_again_before_a_skip():
             server.shutdown()
 
 
+@pytest.mark.parametrize("logs", [False, True])
+def test_a_shard_that_is_added_behind_the_others_counts(logs):
+    class Shards(IterableDataset):
+        def __iter__(self):
+            for path in sorted(Path("data").glob("*.npy")):
+                if logs:
+                    Path("data/last.log").write_text(path.name)
+                yield torch.from_numpy(np.load(path)), 0
+
+    def train():
+        return fit(train=DataLoader(Shards(), 1), recipe=tw.Recipe(epochs=1)).steps_trained
+
+    write_arrays(X[:4])
+    assert [train(), train()] == [4, 0]
+    np.save("data/4.npy", X[4].numpy())
+    assert train() == 5
+
+
+def test_a_short_variable_is_not_taken_for_part_of_an_outputs_name(monkeypatch):
+    def read(index):
+        Path("preview-2.txt").touch()
+        return X[index] * (int(os.environ["LATE_ROW"]) if index == LATE else 1)
+
+    monkeypatch.setenv("LATE_ROW", "5")
+    train_on(read)
+    monkeypatch.setenv("LATE_ROW", "2")
+    assert_is_trained_anew(partial(train_on, read))
+
+
+def test_files_beside_the_runs_are_watched(capsys):
+    write_hdf5(X)
+    train_on(read_hdf5, root="data/runs")
+    assert train_on(read_hdf5, root="data/runs").steps_trained == 0
+    assert "again" not in capsys.readouterr().err
+    write_hdf5(edited())
+    assert train_on(read_hdf5, root="data/runs").steps_trained == 6
+    assert "in the file data/part-2.h5" in capsys.readouterr().err
+
+
+def test_outputs_that_only_the_script_names_and_other_threads_read_are_no_inputs(capsys):
+    class Configured(Dataset):
+        def __init__(self):
+            self.args = argparse.Namespace(gain=2.0, destination="outputs")
+
+        def __len__(self):
+            return len(Y)
+
+        def __getitem__(self, index):
+            time.sleep(0.002)
+            return X[index] * self.args.gain, Y[index]
+
+    def monitor():
+        while not is_over.wait(0.001):
+            Path("outputs/0.txt").read_text()
+
+    def train(number):
+        Path(f"outputs/{number}.txt").touch()
+        Path("outputs/0.txt").write_text(str(number))
+        return fit(train=DataLoader(Configured(), 8)).steps_trained
+
+    Path("outputs").mkdir()
+    Path("outputs/0.txt").touch()
+    is_over = threading.Event()
+    (thread := threading.Thread(target=monitor)).start()
+    try:
+        assert [train(1), train(2)] == [6, 0]
+    finally:
+        is_over.set()
+        thread.join()
+    assert "again" not in capsys.readouterr().err
+
+
 def test_a_file_that_the_loss_reads_late_counts():
     def weighed(model, batch):
         is_last = torch.equal(batch[0][-1], X[-1])
@@ -312,12 +409,13 @@ print(tw.fit(lambda: torch.nn.Linear(6, 1), "l2_loss", train, tw.Recipe(epochs=1
     assert trained == [2, 0, 2]
 
 
-def test_other_validation_files_are_scored_again_and_nothing_is_trained():
+@pytest.mark.parametrize("read", [read_array, read_by_program])
+def test_other_validation_files_are_scored_again_and_nothing_is_trained(read):
     write_arrays(X)
-    fit(val=DataLoader(Read(read_array), 8))
+    fit(val=DataLoader(Read(read), 8))
     write_arrays(edited())
-    run = fit(val=DataLoader(Read(read_array), 8))
-    expected = tw.evaluate(run.model, loss, DataLoader(Read(read_array), 8))["loss"]
+    run = fit(val=DataLoader(Read(read), 8))
+    expected = tw.evaluate(run.model, loss, DataLoader(Read(read), 8))["loss"]
     assert (run.steps_trained, run.summary["val/loss"]) == (0, pytest.approx(expected))
 
 

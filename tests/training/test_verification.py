@@ -2,9 +2,13 @@
 
 import itertools
 import json
+import time
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,11 +24,12 @@ from support.jobs import (
     stop_at,
 )
 from support.ranks import on_ranks
+from torch.utils.data import DataLoader, Dataset
 
 import thalweg as tw
 from thalweg.training import examination
 
-X, _ = samples(96)
+X, Y = samples(96)
 RECIPES = {
     "plain": tw.Recipe(epochs=1, lr=0.05),
     "accumulated": tw.Recipe(epochs=2, lr=0.05, accumulate=2, clip=0.5),
@@ -186,34 +191,6 @@ def test_two_ranks_check_a_run_together(shard):
     assert_same_bits(weights[:2], weights[2:])
 
 
-def clamped(bound, *, hooks=(), **options):
-    torch.manual_seed(0)
-    model = noisy_net()
-
-    def clamp(result):
-        if result.step > 3:
-            model[0].weight.data.clamp_(-bound, bound)
-
-    return fit(model, loss, loader(96), RECIPES["plain"], hooks=[clamp, *hooks], **options)
-
-
-def test_a_hook_that_changes_the_weights_belongs_to_the_job():
-    clamped(0.3)
-    assert clamped(0.3).steps_trained == 0
-    run = clamped(0.1)
-    assert run.steps_trained == 12
-    assert_same_bits(run.model, clamped(0.1, root="unbroken").model)
-
-
-@pytest.mark.parametrize(("bound", "steps"), [(0.3, 2), (0.1, 12)])
-def test_an_interrupted_run_goes_on_only_with_the_same_hook(bound, steps):
-    with pytest.raises(Stop):
-        clamped(0.3, hooks=[stop_at(11)], checkpoint_every=2)
-    run = clamped(bound)
-    assert run.steps_trained == steps
-    assert_same_bits(run.model, clamped(bound, root="unbroken").model)
-
-
 def test_a_hook_that_only_takes_notes_is_not_called_for_a_skip_or_a_check():
     interrupt()
     seen = []
@@ -222,19 +199,107 @@ def test_a_hook_that_only_takes_notes_is_not_called_for_a_skip_or_a_check():
     assert seen == [11, 12]
 
 
-def test_a_long_finished_run_with_another_hook_is_trained_and_names_the_way_out(long_run, capsys):
-    first = clamped(5.0)
-    assert clamped(6.0).steps_trained == 12
-    assert f"If you know that it does not, pass resume={first.id!r}" in capsys.readouterr().err
-
-
 def test_a_value_that_differs_at_each_start_and_reaches_no_weight_makes_one_run():
     def logged(stamp, model, batch):
         Path(f"{stamp}.log").touch()
         return loss(model, batch)
 
-    stamps = itertools.count()
+    stamps = iter(time.time_ns, None)
     interrupt(partial(logged, next(stamps)))
     runs = [train(partial(logged, next(stamps))) for _ in range(2)]
     assert [(run.id, run.steps_trained) for run in runs] == [(only_run().id, n) for n in (2, 0)]
     assert_equals_an_unbroken_run(runs[1])
+
+
+def test_a_job_that_differs_only_in_eval_mode_keeps_its_own_scores():
+    def scored(label):
+        return lambda model, batch: loss(model, batch)["loss"] * (model.training or len(label))
+
+    runs = [train(scored(label)) for label in ("a", "bb")]
+    first, second = (tw.Run.open(run.path).summary["val/loss"] for run in runs)
+    assert second == 2 * first
+
+
+def test_a_check_that_fails_puts_a_large_tensor_of_the_loss_back():
+    def remembering(late):
+        bank = torch.zeros(2**23)
+
+        def objective(model, batch):
+            value = loss(model, batch)["loss"]
+            bank[0] += value.detach()
+            return value * (1 + late * (bank[0] > 4) * bank[0])
+
+        return objective
+
+    interrupt(remembering(0.1))
+    run = train(remembering(0.2))
+    assert run.steps_trained == 12
+    assert_equals_an_unbroken_run(run, remembering(0.2))
+
+
+class Frame(Dataset):
+    """Has a library that may read files unobserved, so its batches are loaded again at a start."""
+
+    def __init__(self, extra=None):
+        self.frame, self.noise, self.extra = pd.DataFrame(X.numpy()), 0.0, extra
+
+    def __len__(self):
+        return len(Y)
+
+    def __getitem__(self, index):
+        assert self.extra is not self
+        return torch.tensor(self.frame.iloc[index].to_numpy()) + self.noise, Y[index]
+
+
+def test_a_curriculum_is_not_taken_for_other_data():
+    def ramped():
+        rows = Frame()
+
+        def ramp(result):
+            rows.noise = result.step / 100
+
+        return fit(train=DataLoader(rows, 16), hooks=[ramp]).steps_trained
+
+    assert [ramped(), ramped()] == [12, 0]
+
+
+class Frozen(dict):
+    def __setitem__(self, key, value):
+        raise TypeError("frozen")
+
+
+@dataclass
+class Linked:
+    others: list
+
+
+def cyclic_records():
+    records = [Linked([]) for _ in range(1200)]
+    for record in records:
+        record.others.append(record)
+    return records
+
+
+def read_only_tensor():
+    np.save("labels.npy", np.ones(8))
+    return torch.from_numpy(np.load("labels.npy", mmap_mode="r"))
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+@pytest.mark.parametrize("extra", [cyclic_records, read_only_tensor, partial(Frozen, a=1)])
+def test_a_check_neither_writes_to_nor_gets_lost_in_what_a_dataset_holds(extra):
+    assert [fit(train=DataLoader(Frame(extra()), 16)).steps_trained for _ in range(2)] == [12, 0]
+
+
+def test_a_long_steered_run_goes_on_though_val_shares_the_edited_class(long_run):
+    class Edited(Frame):
+        def __getitem__(self, index):
+            return super().__getitem__(int(index))
+
+    def steered(rows, **options):
+        data = {"train": DataLoader(rows(), 16), "val": DataLoader(rows(), 48)}
+        return fit(recipe=RECIPES["steered"], checkpoint_every=2, **data, **options)
+
+    with pytest.raises(Stop):
+        steered(Frame, hooks=[stop_at(11)])
+    assert steered(Edited).steps_trained == 2

@@ -45,7 +45,7 @@ class AccessLog:
     def __init__(self, *, libraries: bool) -> None:
         self._libraries = libraries
         self._accesses: dict[Access, None] = {}
-        self._thread = 0
+        self._thread, self._unrelated = 0, set(threading.enumerate())
         self._outer: AccessLog | None = None
 
     def __enter__(self) -> None:
@@ -80,6 +80,8 @@ class AccessLog:
         if threading.get_ident() == self._thread:
             if caller == "user" or (caller == "thalweg" and self._libraries):
                 self._accesses |= dict.fromkeys(accesses)
+        elif threading.current_thread() in self._unrelated:  # a monitor, say
+            return
         elif caller == "user" or (caller is None and self._libraries):
             # It may load for the job, or have nothing to do with it.
             for kind, name in accesses:

@@ -1,6 +1,5 @@
 """Telling cheaply whether a value has been replaced or changed in place, and undoing that."""
 
-import copy
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -43,7 +42,8 @@ class Contents:
         self._tensors: list[tuple[Watched, Tensor]] = []
         for value in values:
             if isinstance(value, list | dict | set | deque):
-                self._containers.append((value, copy.copy(value)))
+                content = {**value} if isinstance(value, dict) else [*value]
+                self._containers.append((value, content))
             elif isinstance(value, np.ndarray) and value.flags.writeable:
                 self._arrays.append((value, value.copy()))
             elif type(value) is Tensor and not value.is_meta:

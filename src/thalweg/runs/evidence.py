@@ -10,7 +10,7 @@ class Evidence:
 
     Attributes:
         content: The digest of the data's tensors and large collections, without code.
-        sources: The digest of the user's functions, and of the files that hold them.
+        sources: Of the user's functions and their files, and of all values but texts and times.
         hooks: The digests of the hooks that can change the job.
         workers: Their number and their set-up, if batches can depend on those.
         mapped: For each reader of inputs, the files that count by content and not by name.

@@ -27,6 +27,7 @@ from thalweg.core.fingerprint import (
     fingerprint,
     outline_of,
 )
+from thalweg.core.fingerprint.stamps import is_text_or_stamp
 from thalweg.data.sampler_order import index_sampler
 from thalweg.runs.file_hashing import stamp_of
 from thalweg.runs.part_names import FROZEN
@@ -118,6 +119,10 @@ class Objects:
         """Digest the data's tensors and large collections, without any code."""
         return run_key({n: f.content for n, f in self._arrived.items() if n not in CODE_PARTS})
 
+    def steady(self) -> str:
+        """Digest all parts without their texts and times, which may only name outputs."""
+        return run_key({name: found.steady for name, found in self._arrived.items()})
+
     def mapped(self) -> dict[str, list[str]]:
         """Return the files whose content the parts leave out, by who reads them."""
         listed = [(name, path) for name, found in self._arrived.items() for path in found.mapped]
@@ -162,7 +167,10 @@ class Objects:
         for part in parts:
             name = f"train.{part}" if part in ("dataset", "collate_fn", "sampler") else part
             value = self.objects[part]
-            found = fingerprint(value, name, reader=self._reader, **self._options(part))
+            options = self._options(part)
+            found = fingerprint(
+                value, name, reader=self._reader, ignoring=is_text_or_stamp, **options
+            )
             left_with, came_with = _MUTATED.get((id(value), self._format_1), ("", found))
             self._arrived[part] = came_with if found.digest == left_with else found
             self.were_used |= found.digest == left_with and part in DATA_PARTS
@@ -174,10 +182,11 @@ class Objects:
     def _options(self, part: str) -> dict[str, Any]:
         if self._format_1:
             return {"known": self.known(), "format_1": True}
-        return {"known": self.known(), "usage": self._usage, "map_files": part not in CODE_PARTS}
+        return {"known": self.known(), "usage": self.usage, "map_files": part not in CODE_PARTS}
 
     @cached_property
-    def _usage(self) -> Usage:
+    def usage(self) -> Usage:
+        """What the objects' code can read of them."""
         return Usage(self.objects, self.known())
 
 

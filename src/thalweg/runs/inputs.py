@@ -20,6 +20,7 @@ READERS: tuple[Reader, ...] = get_args(Reader)
 Key = tuple[Reader, str, str]  # the reader, "file", "folder", "variable" or "external", and a name
 
 HASHING_SECONDS = 1.0
+_DISTINCT = 5  # characters, below which a text may occur in a path by chance
 
 
 class Entry(NamedTuple):
@@ -135,7 +136,7 @@ class Inputs:
             is_final: The run is finished. Otherwise it may have written on after its last record.
         """
         review, written = Review(), [*outputs]
-        kept_by_job = self._folders_written_to()
+        kept_by_job = set() if is_final else self._folders_written_to()
         for key, old in [*self._entries.items()]:
             reader, sort, name = key
             if old.kind == "external":
@@ -148,8 +149,8 @@ class Inputs:
             elif sort != "file" and (now := _present(sort, name, old.kind)) != old:
                 self._set(key, now)
                 if sort == "variable":
-                    value = os.environ.get(name)
-                    is_output = bool(value) and any(str(value) in path for path in written)
+                    value = os.environ.get(name, "")
+                    is_output = len(value) >= _DISTINCT and any(value in path for path in written)
                 else:
                     is_output = os.path.abspath(name) in kept_by_job  # noqa: PTH100
                 if not is_output:
@@ -159,6 +160,10 @@ class Inputs:
     def close(self, path: Path, patience: float = HASHING_SECONDS) -> int:
         """Wait at most so many seconds for the files' digests, and then `save`."""
         self._hasher.stop(patience)
+        kept_by_job = self._folders_written_to()
+        for key in [key for key in self._entries if key[1] == "folder"]:
+            if os.path.abspath(key[2]) in kept_by_job:  # noqa: PTH100
+                self._observe(key, "folder")
         return self.save(path)
 
     def resume_hashing(self) -> None:

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
@@ -15,20 +15,21 @@ import numpy as np
 import torch
 
 from thalweg.core.access_log import Access, local_name
-from thalweg.core.batches import leaves
-from thalweg.core.fingerprint import code, found_in
+from thalweg.core.batches import children
+from thalweg.core.fingerprint import Usage, code, found_in
 from thalweg.core.fingerprint.origin import is_library_file, is_library_module
 
 # These packages open files through Python, where it is observed.
 _OBSERVABLE = {"torch", "numpy", "scipy", "PIL", "thalweg", "tqdm", "rich", "yaml"}
-_OBSERVABLE |= sys.stdlib_module_names - {"ctypes", "_ctypes", "dbm", "shelve"}
+_OBSERVABLE |= sys.stdlib_module_names - {"ctypes", "_ctypes", "dbm", "shelve", "linecache"}
+_OBSERVABLE -= {"threading", "multiprocessing", "concurrent"}
 # These open files in compiled code. Other packages in a model or a loss are taken to read none.
 _READERS = {"safetensors", "h5py", "pyarrow", "polars", "lmdb", "cv2", "soundfile", "tokenizers"}
 _READERS |= {"sentencepiece", "onnxruntime", "faiss", "duckdb", "netCDF4", "tensorstore"}
 _CACHED_FUNCTION = type(functools.cache(bool))
 _MANY = 1000
-_MOST_BELOW = 100_000
-_LONGEST = 1024
+_MOST_BELOW, _MOST_SUBFOLDERS = 100_000, 64
+_LONGEST, _WIDEST = 1024, 32
 _SUFFIX = re.compile(r"\.\w{1,12}$")
 
 
@@ -43,7 +44,7 @@ class Survey:
         has_reader: They use a library that is known to read files unobserved.
     """
 
-    def __init__(self, objects: Any, known: Mapping[int, str]) -> None:
+    def __init__(self, objects: Any, known: Mapping[int, str], usage: Usage | None = None) -> None:
         self.blind_spot: str | None = None
         self.functions: list[FunctionType] = []
         self.names: set[str] = set()
@@ -51,7 +52,7 @@ class Survey:
         self._texts: dict[str, None] = {}
         self._open_files: list[Access] = []
         self._collections: list[Any] = []
-        for item in found_in(objects, object, known=known):
+        for item in found_in(objects, object, known=known, usage=usage):
             self._visit(item)
         if "from_file" in self.names or {"jit", "load"} <= self.names:
             self.blind_spot, self.has_reader = self.blind_spot or "torch", True
@@ -69,8 +70,11 @@ class Survey:
     def files(self) -> list[Access]:
         """Return the open files, and the existing ones that a text names."""
         paths = map(os.path.expanduser, islice(self._texts, _MANY))
-        named = [*filter(os.path.isfile, paths), *self._modules()]
-        return [*self._open_files, *(("named", path) for path in named)]
+        return [*self.opened(), *(("named", path) for path in filter(os.path.isfile, paths))]
+
+    def opened(self) -> list[Access]:
+        """Return the open files, and the modules that code may fetch by name."""
+        return [*self._open_files, *(("named", path) for path in self._modules())]
 
     def data_files(self, root: Path, observed: Iterable[Access]) -> Iterator[Access]:
         """Yield the files and folders that loading may depend on without opening them in sight.
@@ -85,14 +89,17 @@ class Survey:
         # A test for a file raises no event, so a folder's list of names stands for it.
         places = {text if os.path.isdir(text) else os.path.dirname(text) for text in texts}  # noqa: PTH112, PTH120
         folders = sorted(place for place in places if place and _holds_only_data(place, root))
-        yield from (("folder", folder) for folder in folders)
+        below = islice(_subfolders(folders, root), _MOST_SUBFOLDERS)
+        yield from (("folder", folder) for folder in (*folders, *below))
         if self.blind_spot is None:
             return
         for folder in folders:
             # If its files are seen being opened, a folder of millions is not worth the time.
             is_observed = any(name.startswith(folder) for name in read)
             is_shared = len(Path(folder).absolute().parts) <= 2
-            yield from islice(_below(folder), _MOST_BELOW if is_observed or is_shared else None)
+            yield from islice(
+                _below(folder, root), _MOST_BELOW if is_observed or is_shared else None
+            )
         suffixes = tuple({found[0] for text in texts if (found := _SUFFIX.search(text))})
         yield from (("named", path.name) for path in Path().iterdir() if path.suffix in suffixes)
         for texts in ([*self._texts][_MANY:], *map(_texts_in, self._collections)):
@@ -128,6 +135,7 @@ class Survey:
             )
         elif isinstance(item, _CACHED_FUNCTION) and item.cache_info().currsize:
             self.blind_spot = self.blind_spot or "a cache that was filled earlier"
+            self.has_reader = True
         else:
             is_dispatcher = type(item) is FunctionType and "registry" in vars(item)
             self.has_hidden_code |= is_dispatcher or isinstance(item, torch.jit.ScriptFunction)
@@ -139,8 +147,9 @@ class Survey:
 
     def _add_text(self, item: object) -> None:
         text = os.fsdecode(item) if isinstance(item, os.PathLike) else item
-        if isinstance(text, str) and 0 < len(text) < _LONGEST and text.isprintable():
-            self._texts[text] = None
+        is_short = isinstance(text, str) and len(text) < _LONGEST and text.isprintable()
+        if is_short and any(map(str.isalnum, str(text))):  # a vocabulary holds "~" and "/" too
+            self._texts[str(text)] = None
 
     def _note_packages(self, modules: Iterable[str | None]) -> None:
         for package in (module.partition(".")[0] for module in modules if module):
@@ -154,17 +163,31 @@ def _exports(package: str, item: Any) -> bool:
 
 
 def _holds_only_data(folder: str, root: Path) -> bool:
-    """Tell a folder that is neither among the runs, nor around them or the script."""
+    """Tell a folder that is neither among the runs, nor around the script."""
     try:
         path = Path(folder).resolve()
     except (OSError, ValueError):
         return False
-    is_around = any(place.is_relative_to(path) for place in (root.resolve(), Path.cwd()))
+    is_around = Path.cwd().is_relative_to(path)
     return not is_around and not path.is_relative_to(root.resolve()) and path.parts[1] != "proc"
 
 
-def _below(folder: str) -> Iterator[Access]:
-    for place, _, names in os.walk(folder):
+def _walk(folder: str, root: Path) -> Iterator[tuple[str, list[str], list[str]]]:
+    for place, folders, names in os.walk(folder):
+        folders[:] = sorted(n for n in folders if Path(place, n).absolute() != root)
+        yield place, folders, names
+
+
+def _subfolders(folders: list[str], root: Path) -> Iterator[str]:
+    """Yield those directly in these, and then those in them."""
+    for _ in range(2):
+        tops = (top for folder in folders for top in islice(_walk(folder, root), 1))
+        folders = [str(Path(place, name)) for place, names, _ in tops for name in names]
+        yield from folders
+
+
+def _below(folder: str, root: Path) -> Iterator[Access]:
+    for place, _, names in _walk(folder, root):
         yield "folder", place
         yield from (("named", os.path.join(place, name)) for name in names)  # noqa: PTH118
 
@@ -186,10 +209,19 @@ def _texts_in(collection: Any) -> list[str]:
         items = map(os.fsdecode, collection.ravel().tolist())
     else:
         first = [*islice(collection.items() if type(collection) is dict else collection, _MANY)]
-        if not any(map(_is_file, leaves(first))):  # which spares a walk through all of it
+        if not any(map(_is_file, _leaves(first))):  # which spares a walk through all of it
             return []
-        items = chain(leaves([*collection]), leaves(collection) if type(collection) is dict else ())
+        items = _leaves([*collection.items()] if type(collection) is dict else [*collection])
     return [os.fsdecode(item) for item in items if isinstance(item, str | os.PathLike)]
+
+
+def _leaves(values: Iterable[Any], depth: int = 3) -> Iterator[Any]:
+    """Stop at a depth, since records may point back at what holds them."""
+    for value in values:
+        if (parts := children(value)) is None:
+            yield value
+        elif depth:
+            yield from _leaves(islice(parts, _WIDEST), depth - 1)
 
 
 def _is_file(item: Any) -> bool:

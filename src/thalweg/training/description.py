@@ -28,6 +28,7 @@ from thalweg.runs.file_hashing import content_digest, stamp_of
 from thalweg.runs.inputs import READERS, Reader
 from thalweg.runs.record import Record, model_name, plain
 from thalweg.runs.survey import Survey
+from thalweg.training.hook_digest import hook_digest
 from thalweg.training.job import Job
 from thalweg.training.options import FitOptions
 
@@ -67,7 +68,7 @@ class Description:
         """Return the files that this reader may use unobserved, for a run to watch."""
         survey = self.surveys[reader]
         is_loading = reader != "step" or survey.has_reader
-        named = survey.data_files(self.root, observed) if is_loading else survey.files()
+        named = survey.data_files(self.root, observed) if is_loading else survey.opened()
         return [*(("named", path) for path in self.evidence.mapped[reader]), *named]
 
 
@@ -97,7 +98,7 @@ def describe(job: Job, options: FitOptions) -> Description:
             old_files = DataFiles(job.format_1_identity.paths)
     val_mapped = job.digest_val()
     job.hooks = [*filter(job.user_state().is_reached_by, options.hooks)] if options.hooks else []
-    surveys = {reader: Survey(*job.objects_of(reader)) for reader in READERS}
+    surveys = {reader: Survey(*job.objects_of(reader), job.identity.usage) for reader in READERS}
     evidence = _evidence(job, surveys, val_mapped)
 
     first_loss = job.try_first_batches()
@@ -129,20 +130,22 @@ def _evidence(job: Job, surveys: Mapping[Reader, Survey], val_mapped: list[str])
     was_used = "a cache that an earlier job may have filled" if job.identity.were_used else None
     return Evidence(
         content=job.identity.content(),
-        sources=_sources([*surveys["data"].functions, *surveys["step"].functions]),
-        hooks=[job.user_state().digest_of_hook(hook, known) for hook in hooks],
+        sources=_sources(
+            [*surveys["data"].functions, *surveys["step"].functions], job.identity.steady()
+        ),
+        hooks=[hook_digest(hook, known, job.user_state().holders()) for hook in hooks],
         workers=_workers(job, surveys["data"]),
         mapped=job.identity.mapped() | {"val": val_mapped},
         blind_spot=surveys["data"].note_blind_spot(was_used),
     )
 
 
-def _sources(functions: list[FunctionType]) -> str:
-    """Digest which functions a job uses, and the whole of the files that they are in."""
+def _sources(functions: list[FunctionType], steady: str) -> str:
+    """Digest which functions a job uses, the whole of their files, and its steady values."""
     paths = {function.__code__.co_filename for function in functions}
     checksums = sorted(filter(None, (content_digest(path, stamp_of(path)) for path in paths)))
     outlines = sorted(code.outline(function.__code__) for function in functions)
-    return hashlib.sha256(ascii((checksums, outlines)).encode()).hexdigest()
+    return hashlib.sha256(ascii((checksums, outlines, steady)).encode()).hexdigest()
 
 
 def _workers(job: Job, survey: Survey) -> list[Any] | None:

@@ -15,6 +15,7 @@ from thalweg.runs.record import Record, now
 from thalweg.training.description import Description
 from thalweg.training.job import Job
 from thalweg.training.replay import Replay
+from thalweg.training.user_state import UserState
 
 T = TypeVar("T")
 
@@ -78,7 +79,9 @@ class Examination:
         if evidence is None:
             return match
 
-        if not has_moved and (code := self._code_differences(evidence, review)):
+        if code := self._code_differences(evidence, review):
+            if has_moved:
+                raise OtherJobError(", ".join(code))
             match.verification = self._check_steps(code)
         if match.verification and match.verification.is_complete:
             run = match.folder.name
@@ -119,7 +122,8 @@ class Examination:
             outputs = [name for own in accesses for kind, name in own if kind == "written"]
             options = {"thorough": thorough, "is_final": self._is_finished}
             self._match.inputs, review = inputs, inputs.review(moved, outputs, **options)
-        self._match.has_other_val = "val" in review.doubts
+        is_external = "val" in review.external and not self._job.is_vouched_for("val")
+        self._match.has_other_val = "val" in review.doubts or is_external
         return review
 
     def _check_first_loss(self) -> bool:
@@ -134,7 +138,8 @@ class Examination:
 
     def _code_differences(self, evidence: Evidence, review: Review) -> list[str]:
         """Name all that only making steps again can show to be harmless."""
-        names = [*identity.differences(self._stored.fingerprint, self._own.fingerprint)]
+        differing = identity.differences(self._stored.fingerprint, self._own.fingerprint)
+        names = [name for name in differing if name != identity.WEIGHTS]
         if evidence.hooks != self._described.evidence.hooks:
             names.append("hooks")
         if doubt := review.doubts.get("step"):
@@ -154,12 +159,12 @@ class Examination:
         if self._job.user_state().has_iterator:
             raise OtherJobError(f"{listed}, and a check would use up an iterator that it holds")
         intervals = [(0, self._match.step)] if self._is_finished else self._intervals(listed)
-        if len(intervals) > 1 and "val" in differences:  # all of its scores have steered the run
+        # All of its scores have steered the run. But it may only share the dataset's edited code.
+        if len(intervals) > 1 and "val" in differences and "dataset" not in differences:
             raise OtherJobError(listed)
         logger.info(f"Making steps of {run.name} again, since the job differs from it in {listed}.")
         if self._is_finished:
-            weights = (self._stored.weights or {})["fingerprint"]
-            step = self._on_all(self._replay.compare_result, run, self._match.step, weights)
+            step = self._on_all(self._replay.compare_result, run, self._match.step, self._stored)
         else:
             step = self._on_all(self._replay.compare_steps, run, intervals)
         if step:
@@ -208,7 +213,16 @@ class Examination:
 
     def _check_batches(self, evidence: Evidence, seconds: float, doubt: str | None = None) -> None:
         steps = evidence.since + 1, self._match.step
-        found = self._on_all(self._replay.compare_batches, self._match.folder, *steps, seconds)
+        run, recipe = self._match.folder, self._job.recipe
+        ends_epoch = self._is_finished and self._match.step != recipe.steps
+        found = self._on_all(self._replay.compare_batches, run, *steps, seconds, ends_epoch)
+        if found.differing_step and found.is_repeatable and self._do_steps_reach_data():
+            if doubt:
+                self._match.verification = self._check_steps([doubt])
+                return
+            last = min(found.differing_step, self._match.step)
+            if not self._on_all(self._replay.compare_first_steps, run, last):
+                return
         if found.differing_step and found.is_repeatable:
             batches = f"the batches of step {found.differing_step}"
             raise OtherJobError(f"{doubt}, which changes {batches}" if doubt else batches)
@@ -216,6 +230,12 @@ class Examination:
             raise OtherJobError(f"{doubt}, which its record of batches cannot check")
         if found.differing_step:
             warn(f"Step {found.differing_step} has other batches at each loading, {_UNSEEDED}")
+
+    def _do_steps_reach_data(self) -> bool:
+        """Tell whether batches may depend on earlier steps, as in a curriculum."""
+        job = self._job
+        data = UserState(job.objects_of("data")[0])
+        return any(map(data.is_reached_by, [job.objective.loss, *job.hooks]))
 
     def _on_all(self, method: Callable[..., T], *arguments: Any) -> T:
         return self._replay.rank_zero.call_on_all(method, *arguments)

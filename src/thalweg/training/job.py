@@ -35,6 +35,7 @@ from thalweg.engine.determinism import Determinism
 from thalweg.engine.queued import QueuedEngine
 from thalweg.engine.recipe import Recipe
 from thalweg.engine.result import StepResult
+from thalweg.engine.state import Restore, in_turn
 from thalweg.engine.strategies.sharded_model import ShardedModel
 from thalweg.parallel import devices
 from thalweg.parallel.context import DistContext
@@ -48,6 +49,7 @@ from thalweg.training.evaluation import Evaluator
 from thalweg.training.unstored_state import UnstoredState
 from thalweg.training.user_state import UserState
 
+_BACKUP_BYTES = 2**30
 _HOW_LOSSES_ARE_CALLED = (
     "Thalweg was trying the loss on the first batch. It calls a function as loss(model, batch); "
     "with loss=None it gives the whole batch to the model. Validation runs without gradients, so "
@@ -222,6 +224,15 @@ class Job:
         """Find the Python state that the job's code can change."""
         return UserState([*self.identity.objects.values(), *self.hooks])
 
+    def back_up_variables(self, *, for_steps: bool = False) -> Restore:
+        """Return a function that puts the `user_state` back. Steps may write to large tensors."""
+        skip = self._engines_tensors()
+        restores = [self.user_state().backup(skip=skip)]
+        if for_steps:
+            of_steps = UserState([self.objective.loss, *self.hooks])
+            restores.insert(0, of_steps.backup(_BACKUP_BYTES, skip=skip))
+        return in_turn(restores)
+
     def accesses(self, *, clear: bool = False) -> dict[Reader, list[Access]]:
         """Return what has been observed since it was last cleared."""
         self._step_accesses |= dict.fromkeys(self.step_log.take())
@@ -251,9 +262,13 @@ class Job:
         if self.shards:
             self.shards.distribute()
 
+    def _engines_tensors(self) -> set[int]:
+        return {id(tensor) for tensor in (*self.model.parameters(), *self.model.buffers())}
+
     def _uncounted(self) -> AbstractContextManager[None]:
         """Keep a trial pass out of a count of steps in a global or a closure."""
-        return UserState([self.objective.loss]).undoing_counts(self.engine.undone.attributes)
+        state = UserState([self.objective.loss])
+        return state.undoing_counts(self.engine.undone.attributes, self._engines_tensors())
 
     def _build_engine(self) -> None:
         recipe, length = self.recipe, self.source.length

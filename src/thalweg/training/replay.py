@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from thalweg.engine.state import Restore
 from thalweg.parallel.rank_zero import RankZero
 from thalweg.runs import identity
 from thalweg.runs.directory import RunDirectory
+from thalweg.runs.record import Record
 from thalweg.runs.step_digests import digests_of, read_digests
 from thalweg.training.job import Job
 from thalweg.training.loop import Loop
@@ -54,12 +56,18 @@ class Replay:
         """Measure the first batch and its loss once more."""
         return self._job.measure_start()
 
-    def compare_batches(self, run: Path, first: int, last: int, seconds: float) -> BatchComparison:
-        """Compare the batches of these steps with the record, for at most so long."""
+    def compare_batches(
+        self, run: Path, first: int, last: int, seconds: float, ends_epoch: bool
+    ) -> BatchComparison:
+        """Compare the batches of these steps with the record, for at most so long.
+
+        Args:
+            ends_epoch: The run has ended because no batch followed the last.
+        """
         recorded = read_digests(RunDirectory(run).digests, 1, last)[:, 0].tolist()
         deadline, is_complete, step = time.monotonic() + seconds, True, 0
         with self._batch_digests() as digests:
-            for step, (old, new) in enumerate(zip(recorded, digests, strict=False), 1):
+            for step, (old, (_, new)) in enumerate(zip(recorded, digests, strict=False), 1):
                 if step < first or UNKNOWN in (old, new):
                     is_complete &= step < first
                 elif old != new:
@@ -67,9 +75,18 @@ class Replay:
                 if step >= _FEWEST_STEPS and self._has_passed(deadline):
                     return BatchComparison(is_complete=is_complete and step == last)
             else:
-                return BatchComparison(step + 1 if step < last else None, True, is_complete)
+                goes_on = ends_epoch and next(digests, (0, UNKNOWN))[0] > 0
+                return BatchComparison(
+                    step + 1 if step < last or goes_on else None, True, is_complete
+                )
         with self._batch_digests() as digests:
-            return BatchComparison(step, next(islice(digests, step - 1, None), None) == new)
+            _, again = next(islice(digests, step - 1, None), (0, UNKNOWN))
+            return BatchComparison(step, again == new)
+
+    def compare_first_steps(self, run: Path, last: int) -> int | None:
+        """Make the steps up to this one, leaving no trace, and return the first that differs."""
+        compare = partial(self._first_differing_step, RunDirectory(run), last, is_result=False)
+        return self._then_back(lambda restart: compare(), keeps_variables=False)
 
     def compare_steps(self, run: Path, intervals: list[tuple[int, int]]) -> int | None:
         """Make the steps after each `start` up to its `end`, and return the first that differs.
@@ -91,7 +108,7 @@ class Replay:
 
         return self._then_back(compare)
 
-    def compare_result(self, run: Path, last: int, weights: str) -> int | None:
+    def compare_result(self, run: Path, last: int, stored: Record) -> int | None:
         """Make all steps of a finished run, and return the first that differs."""
         job = self._job
 
@@ -99,7 +116,11 @@ class Replay:
             if step := self._first_differing_step(RunDirectory(run), last, is_result=True):
                 return step
             job.take_result()
-            is_same = identity.weights_digest(job.model) == weights
+            is_same = identity.weights_digest(job.model) == (stored.weights or {})["fingerprint"]
+            if job.val_key == stored.val:  # code may differ in eval mode alone
+                best = job.best_tracker.best
+                scores = best["metrics"] if best else job.validate()
+                is_same &= all(repr(stored.summary.get(k, v)) == repr(v) for k, v in scores.items())
             return None if job.ranks.broadcast(is_same) else last
 
         return self._then_back(compare)
@@ -140,27 +161,32 @@ class Replay:
         parts = ["model", "optimizer", "updates", *["steering"] * job.ranks.is_rank_zero]
         return all(_digest(stored[part]) == _digest(present[part]) for part in parts)
 
-    def _then_back(self, compare: Callable[[Restore], int | None]) -> int | None:
+    def _then_back(
+        self, compare: Callable[[Restore], int | None], *, keeps_variables: bool = True
+    ) -> int | None:
         """Run a comparison of steps, which gets the engine's restart, and go back to step 0.
 
-        If all agrees, the loss's variables stay as the steps have left them, as the run's were.
+        If all agrees, the loss's variables may stay as the steps leave them, as the run's were.
         """
         job, agrees = self._job, False
-        restart, restore_variables = job.engine.restart_point(), job.user_state().backup()
+        restart, restore_variables = (
+            job.engine.restart_point(),
+            job.back_up_variables(for_steps=True),
+        )
         restore_data = UserState(job.objects_of("data")[0]).backup()
         try:
             step = compare(restart)
             agrees = step is None
             return step
         finally:
-            (restore_data if agrees else restore_variables)()
+            (restore_data if agrees and keeps_variables else restore_variables)()
             restart()
             job.source.rewind()
             self._loop.reader.next_digest = UNKNOWN
 
     @contextmanager
-    def _batch_digests(self) -> Iterator[Iterator[int]]:
-        source, restore = self._job.source, self._job.user_state().backup()
+    def _batch_digests(self) -> Iterator[Iterator[tuple[int, int]]]:
+        source, restore = self._job.source, self._job.back_up_variables()
         try:
             with closing(self._load_epochs()) as digests:
                 yield digests
@@ -170,11 +196,12 @@ class Replay:
             source.load_state_dict(None)
             source.rewind()
 
-    def _load_epochs(self) -> Generator[int]:
+    def _load_epochs(self) -> Generator[tuple[int, int]]:
+        """Yield each step's place in its epoch, and the digest of its batches."""
         job = self._job
         for epoch in islice(count(), job.recipe.epochs):
             with closing(groups_of(job.source, epoch, 0, job.recipe.accumulate)) as groups:
-                yield from (group.digest for group in groups)
+                yield from enumerate(group.digest for group in groups)
 
     def _has_passed(self, deadline: float) -> bool:
         return deadline < math.inf and self._job.ranks.broadcast(time.monotonic() > deadline)

@@ -16,7 +16,7 @@ def rebuild_dataset_state(job: Job, at: Position, digests: Path) -> None:
     """On every rank, after a resume. A dataset whose batches do without its state is left alone."""
     if not job.unstored.has_dataset_changed or job.source.state_dict() is not None:
         return
-    restore = job.user_state().backup()
+    restore = job.back_up_variables()
     is_needed = not _repeats_last_step(job, at, digests)
     restore()
     if is_needed:

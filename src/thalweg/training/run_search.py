@@ -67,8 +67,8 @@ class RunSearch:
         if record.status != "finished":
             return bool(directory.checkpoints.steps()) and directory.is_abandoned()
         # Checking takes as long as training, so edited code gets a run of its own. But a script
-        # whose values differ at each start must not make a new one each time.
-        is_unedited = old is not None and (old.sources, old.content) == (own.sources, own.content)
+        # whose outputs are named anew at each start must not make a new one each time.
+        is_unedited = old is not None and old.sources == own.sources
         has_version = any(map(self._job.is_vouched_for, READERS))  # which the user may have raised
         return is_unedited and is_short(record) and not has_version
 

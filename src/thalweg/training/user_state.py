@@ -1,14 +1,12 @@
 """The Python state that a job's code can change: variables, containers and plain attributes."""
 
-import copy
 import functools
-import hashlib
-import os
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from io import IOBase
+from itertools import accumulate
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -16,16 +14,18 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from thalweg.core import models
-from thalweg.core.fingerprint import DIGEST, code, fingerprint, found_in
+from thalweg.core.fingerprint import code, found_in
 from thalweg.core.fingerprint.origin import is_library_file, is_library_module
+from thalweg.core.notices import logger
+from thalweg.engine.change_detection import Contents, Watched, is_dense
+from thalweg.engine.state import Restore, in_turn
 
 _CONTAINERS = (list, dict, set, deque)
 _RECORDS = (Namespace, SimpleNamespace, Dataset, DataLoader, Sampler, nn.Module)
 _PLAIN = (bool, int, float, str, type(None))
 _NUMBERS = {int, float}
 _MOST_ITEMS = 1000  # a larger container holds data, and is not entered
-_MOST_BYTES = 2**20
+_FEW_BYTES = 2**24
 
 # The globals of a module or the cell of a closure, by `id`, and the variable's name.
 Variable = tuple[int, str]
@@ -42,7 +42,7 @@ class UserState:
             if not isinstance(value, _PLAIN) and id(value) not in self._objects:
                 self._objects[id(value)] = value
                 waiting += _within(value)
-        self._functions = [*filter(_is_users_function, self._objects.values())]
+        self._functions = [*filter(is_users_function, self._objects.values())]
 
     @property
     def has_iterator(self) -> bool:
@@ -50,10 +50,10 @@ class UserState:
         iterators = (value for value in self._objects.values() if isinstance(value, Iterator))
         return any(not isinstance(value, IOBase) for value in iterators)
 
-    def is_reached_by(self, hook: Callable[..., Any]) -> bool:
+    def is_reached_by(self, hook: object) -> bool:
         """Tell whether calling `hook` could change any of it."""
         reached = found_in(hook, object)
-        functions = [*filter(_is_users_function, reached)]
+        functions = [*filter(is_users_function, reached)]
         assigned = {variable for f in functions for variable in _variables(f, assigned=True)}
         if any(variable in assigned for f in self._functions for variable in _variables(f)):
             return True
@@ -61,57 +61,46 @@ class UserState:
         shared = (value for value in reached if id(value) in self._objects)
         return any(_is_mutable(v) or (sets_attributes and _is_users_code(v)) for v in shared)
 
-    def digest_of_hook(self, hook: Callable[..., Any], known: Mapping[int, str]) -> str:
-        """Digest a hook's code and settings, without the writers and paths that it logs to."""
-        if hasattr(hook, "__fingerprint__"):
-            return fingerprint(hook, "hook", known=known).digest
-        reached = found_in(hook, object, known=known)
-        foreign = {id(value): type(value).__name__ for value in reached if _is_foreign(value)}
-        names = {name for f in filter(_is_users_function, reached) for name in code.mentions(f)}
-        digest = hashlib.sha256()
-        for value in found_in(hook, object, known={**foreign, **known}):
-            if _is_users_function(value):
-                digest.update(code.outline(value.__code__).encode(errors="backslashreplace"))
-            elif isinstance(value, Tensor | np.ndarray) or _is_large(value):
-                digest.update(fingerprint(value, "hook").digest.encode())
-            elif isinstance(value, _PLAIN) and os.sep not in str(value):
-                digest.update(ascii(value).encode())
-            else:
-                digest.update(ascii(_name_of(value)).encode())
-        for holder in filter(_has_attributes, self._objects.values()):  # which only it may read
-            read = {k: v for k, v in vars(holder).items() if k in names and isinstance(v, _PLAIN)}
-            digest.update(ascii({k: v for k, v in read.items() if os.sep not in str(v)}).encode())
-        return DIGEST + digest.hexdigest()
+    def holders(self) -> list[Any]:
+        """Return the objects that have plain attributes."""
+        return [*filter(_has_attributes, self._objects.values())]
 
-    def backup(self) -> Callable[[], None]:
-        """Return a function that puts it all back. Modules are left to the engine."""
-        restores = [restore for value in self._objects.values() if (restore := _backup(value))]
+    def backup(self, budget: int = _FEW_BYTES, *, skip: Container[int] = ()) -> Restore:
+        """Return a function that puts back what has changed, and warns of what it cannot.
+
+        Args:
+            budget: The bytes for copies of tensors and arrays, of which the smallest go first.
+            skip: By `id`, tensors that the engine restores.
+        """
+        values = [value for key, value in self._objects.items() if key not in skip]
+        bulk = sorted(filter(_is_bulk, values), key=lambda value: value.nbytes)
+        copied = sum(total <= budget for total in accumulate(value.nbytes for value in bulk))
+        tables = [*map(vars, self.holders()), *(v for v in values if isinstance(v, _CONTAINERS))]
+        arrays = (v.data if isinstance(v, Tensor) else v for v in bulk[:copied])
+        restores = [Contents([*tables, *arrays], on_cpu=True).restore]
+        restores += filter(None, map(_backup, values))
+        restores += (functools.partial(_warn_if_changed, Watched(value)) for value in bulk[copied:])
         for function in self._functions:
             table, assigned = function.__globals__, _assigned_globals(function)
-            restores += (
-                functools.partial(table.update, {n: table[n]}) for n in assigned if n in table
-            )
-
-        def restore_all() -> None:
-            for restore in restores:
-                restore()
-
-        return restore_all
+            saved = {name: table[name] for name in assigned if name in table}
+            restores.append(functools.partial(table.update, saved))
+        return in_turn(restores)
 
     @contextmanager
-    def undoing_counts(self, undone: set[str]) -> Iterator[None]:
-        """Undo a block that changes nothing but numbers, such as a count of steps.
+    def undoing_counts(self, undone: set[str], skip: Container[int]) -> Iterator[None]:
+        """Undo a block that changes nothing but numbers and tensors' entries, as in a count.
 
         Anything else may be a set-up, which cannot be undone in part.
 
         Args:
             undone: Gets the names of those numbers.
+            skip: As for `backup`.
         """
-        before, restore = dict(self._places()), self.backup()
+        before, restore = dict(self._places()), self.backup(skip=skip)
         yield
         after = dict(self._places())
         changed = [p for p in before | after if before.get(p, p) is not after.get(p, p)]
-        if changed and all({type(before.get(p)), type(after.get(p))} <= _NUMBERS for p in changed):
+        if all({type(before.get(p)), type(after.get(p))} <= _NUMBERS for p in changed):
             restore()
             undone |= {f"the loss's variable {name}" for _, name in changed}
 
@@ -138,7 +127,7 @@ def _within(value: Any) -> Iterable[Any]:
     if isinstance(value, CellType):
         with suppress(ValueError):  # it is not assigned yet
             return [value.cell_contents]
-    if _is_users_function(value):
+    if is_users_function(value):
         table = value.__globals__
         names = sorted(code.mentions(value))
         used = [table[name] for name in names if name in table]
@@ -161,22 +150,28 @@ def _within(value: Any) -> Iterable[Any]:
     return ()
 
 
-def _backup(value: Any) -> Callable[[], None] | None:
-    if isinstance(value, _CONTAINERS):
-        return functools.partial(models.refill, value, copy.copy(value))
+def _backup(value: Any) -> Restore | None:
     if isinstance(value, CellType):
         with suppress(ValueError):
             return functools.partial(setattr, value, "cell_contents", value.cell_contents)
-    elif type(value) is Tensor and not value.is_sparse and value.numel() <= _MOST_BYTES:
-        return functools.partial(models.overwrite, value, value.detach().clone())
-    elif type(value) is np.ndarray and value.flags.writeable and value.nbytes <= _MOST_BYTES:
-        return functools.partial(np.copyto, value, value.copy())
     elif isinstance(value, type) and _is_users_code(value):
         fields = {k: v for k, v in vars(value).items() if type(v) in (int, float, bool)}
         return functools.partial(_reset_class, value, fields)
-    elif _has_attributes(value) and not isinstance(value, nn.Module):
-        return functools.partial(models.refill, vars(value), vars(value).copy())
     return None
+
+
+def _is_bulk(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return value.flags.writeable
+    return type(value) in (Tensor, nn.Parameter) and is_dense(value.data) and not value.is_nested
+
+
+def _warn_if_changed(watched: Watched) -> None:
+    if watched.differs_from(value := watched.value):
+        logger.warning(
+            f"Trying the job has changed a {type(value).__name__} of shape {tuple(value.shape)}, "
+            "which is too large to put back. If training depends on it, make it a module's buffer."
+        )
 
 
 def _reset_class(cls: type, fields: Mapping[str, Any]) -> None:
@@ -210,7 +205,8 @@ def _operations(function: FunctionType) -> set[str]:
     return {instruction.opname for instruction in code.all_instructions(function)}
 
 
-def _is_users_function(value: Any) -> bool:
+def is_users_function(value: Any) -> bool:
+    """Tell a Python function that is no library's."""
     return type(value) is FunctionType and not is_library_file(value.__code__.co_filename)
 
 
@@ -220,7 +216,7 @@ def _is_users_code(value: Any) -> bool:
     return (
         not is_library_module(value.__module__)
         if isinstance(value, type)
-        else _is_users_function(value)
+        else is_users_function(value)
     )
 
 
@@ -234,17 +230,7 @@ def _is_large(value: Any) -> bool:
 
 
 def _is_mutable(value: Any) -> bool:
-    return isinstance(value, (*_CONTAINERS, Tensor, np.ndarray)) or _has_attributes(value)
-
-
-def _is_foreign(value: Any) -> bool:
-    """Tell an object of a library, such as a writer of logs, whose state differs at each start."""
-    is_library = is_library_module(type(value).__module__) and type(value).__module__ != "builtins"
-    return is_library and not _is_mutable(value) and not isinstance(value, functools.partial)
-
-
-def _name_of(value: Any) -> object:
-    is_named = isinstance(value, type | ModuleType) or type(value).__name__.endswith(
-        ("function", "method")
+    is_shared = type(value).__module__.startswith("multiprocessing")  # which reaches workers
+    return (
+        is_shared or isinstance(value, (*_CONTAINERS, Tensor, np.ndarray)) or _has_attributes(value)
     )
-    return getattr(value, "__name__", None) if is_named else None

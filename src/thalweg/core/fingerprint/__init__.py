@@ -3,7 +3,7 @@
 A digest is the same in every process and every release, since it is how a job finds its run.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -38,6 +38,7 @@ class Fingerprint:
         outline: What `outline_of` returns for the same options.
         content: A digest of the data alone: tensors, arrays, and large lists, tuples and dicts.
             It depends neither on the order in which code reads them nor on Python's version.
+        steady: A digest without the values that `ignoring` has picked.
         mapped: The absolute paths of the files whose content the digests leave out.
         paths: The texts that could be names of files. Empty but for format 1.
     """
@@ -45,6 +46,7 @@ class Fingerprint:
     digest: str
     outline: str
     content: str
+    steady: str
     mapped: list[str]
     paths: Paths
 
@@ -55,6 +57,7 @@ def fingerprint(
     *,
     known: Mapping[int, str] | None = None,
     reader: Reader | None = None,
+    ignoring: Callable[[Any], bool] | None = None,
     usage: Usage | None = None,
     map_files: bool = False,
     format_1: bool = False,
@@ -65,6 +68,7 @@ def fingerprint(
         name: What to call `value` in an error.
         known: Objects, by `id`, that are digested elsewhere. Only their label counts here.
         reader: One that other calls have used, so that large tensors are not read again.
+        ignoring: Tells the values that `steady` leaves out.
         usage: Leave out the plain values that it proves unread.
         map_files: Do not read large memory maps, or objects that stand for a file. Their files
             are listed in `mapped`, and the caller must watch them.
@@ -73,16 +77,15 @@ def fingerprint(
     Raises:
         UnfingerprintableError: Some object does not show its content.
     """
-    digests, finder = Digests(reader or Reader()), PathFinder()
+    digests, finder = Digests(reader or Reader(), ignoring), PathFinder()
     steps = walk(value, name, known or {}, usage=usage, map_files=map_files, format_1=format_1)
     for item, trail, label, bulk in steps:
         digests.add(item, label, bulk)
         if format_1:
             finder.visit(item, trail)
     digest = DIGEST + digests.whole()
-    return Fingerprint(
-        digest, digests.outline(), digests.content(), [*digests.files], finder.paths()
-    )
+    others = digests.outline(), digests.content(), digests.steady()
+    return Fingerprint(digest, *others, [*digests.files], finder.paths())
 
 
 def outline_of(
@@ -107,9 +110,11 @@ def outline_of(
     return digests.outline()
 
 
-def found_in(value: Any, kinds: Any, *, known: Mapping[int, str] | None = None) -> list[Any]:
+def found_in(
+    value: Any, kinds: Any, *, known: Mapping[int, str] | None = None, usage: Usage | None = None
+) -> list[Any]:
     """Find the objects of these kinds that `value` holds or reads, other than plain data."""
-    found = (item for item, *_ in walk(value, "", known or {}, lenient=True))
+    found = (item for item, *_ in walk(value, "", known or {}, lenient=True, usage=usage))
     return [item for item in found if issubclass(type(item), kinds)]
 
 

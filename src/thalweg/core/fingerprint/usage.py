@@ -12,7 +12,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from thalweg.core.fingerprint import anatomy, calls, code
 from thalweg.core.fingerprint.anatomy import Behaviour, Parts
@@ -33,6 +33,8 @@ from thalweg.core.fingerprint.revisions import Revisions
 # Attributes that Thalweg or torch look for on the user's objects, and roots that they inspect.
 _READ_BY_US = {"config", "sparse", "strict_loading", "batch_size", "drop_last", "sampler"}
 _READ_BY_US |= {"reduction", "ignore_index", "_version", "loader"}
+# These hold the dataset, and only ask for its length.
+_ONLY_COUNTING = (SequentialSampler, RandomSampler, DistributedSampler)
 # With these, code reaches objects without naming them.
 _BLIND_BUILTINS = {"eval", "exec", "locals", "globals", "vars"}
 _BLIND_NAMES = {"f_locals", "f_globals", "__globals__", "__closure__", "get_objects", "__main__"}
@@ -97,6 +99,8 @@ class Usage:
         if replaced := revisions.replaced(value):
             self._opaque.add(_key(value))
             return replaced[1]
+        if type(value) in _ONLY_COUNTING:
+            return ()
         if isinstance(value, DataLoader):
             return [*revisions.extended(value)[1], ("worker_init_fn", value.worker_init_fn)]
         return enumerate(value) if type(value) in (set, frozenset) else revisions.extended(value)[1]
@@ -136,7 +140,7 @@ class Usage:
         for key, owner in self._objects.items():
             if is_transparent(owner) and not isinstance(owner, Behaviour):
                 uses[key] |= use_of_self(type(bare(owner)))
-            elif is_exposed(owner, Use.NONE):
+            elif is_exposed(owner, Use.NONE) and type(owner) not in _ONLY_COUNTING:
                 # A library may keep an object under a private name, which is none of its parts.
                 for held in getattr(owner, "__dict__", {}).values():
                     uses[id(held)] |= Use.HANDED
