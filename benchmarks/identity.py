@@ -34,7 +34,7 @@ from thalweg.runs.step_digests import DigestWriter, StepDigests
 T = TypeVar("T")
 
 GIGABYTE = 10**9
-BLOCK, STEP_COUNT = 5, 600
+IMAGES = 128 * 600
 OBSERVING = (
     (AccessLog, "__enter__"),
     (AccessLog, "__exit__"),
@@ -155,13 +155,13 @@ STEPS: dict[str, tuple[str, Callable[[], Dataset[Any]]]] = {
     "MLP, a `Dataset` with augmentation": ("mlp", lambda: Augmented(noise())),
     "LeNet": ("lenet", noise),
     "ResNet": ("resnet", noise),
-    "MLP, a new file for each sample": ("mlp", partial(Images, 128 * STEP_COUNT, 784)),
-    "ResNet, a new JPEG for each sample": ("resnet", partial(Images, 128 * STEP_COUNT, 0)),
+    "MLP, a new file for each sample": ("mlp", partial(Images, IMAGES, 784)),
+    "ResNet, a new JPEG for each sample": ("resnet", partial(Images, IMAGES, 0)),
 }
 
 
 def steps(title: str) -> tuple[float, list[float]]:
-    """Return an unobserved step's time, and the ratio of each observed block to the one before.
+    """Return an unobserved step's time, and the ratio of each observed step to the one before.
 
     Observing is switched off and on within one run, since the machine's speed drifts.
     """
@@ -170,17 +170,20 @@ def steps(title: str) -> tuple[float, list[float]]:
     real = {(owner, name): vars(owner)[name] for owner, name in OBSERVING}
 
     def switch(result: tw.StepResult) -> None:
-        if result.step % BLOCK == 0:
+        if result.step % block == 0:
             moments.append(time.perf_counter())
             for (owner, name), function in real.items():
                 setattr(owner, name, _nothing if len(moments) % 2 else function)
 
-    job = MODELS[name], loss, DataLoader(make(), 128, True), tw.Recipe(steps=STEP_COUNT, clip=1.0)
-    quiet: dict[str, Any] = {"snapshots": 0, "histograms": 0, "checkpoint_every": STEP_COUNT}
-    tw.fit(*job, resume=False, hooks=[switch], **quiet)
-    blocks = np.diff(moments)
-    plain, observed = blocks[:-1:2], blocks[1::2]
-    return float(np.median(plain)) / BLOCK, list(observed / plain)
+    train = DataLoader(make(), 128, True)
+    # A thread hashes a step's files during the next, so jobs with files switch less often.
+    epochs, block = (1, 5) if isinstance(train.dataset, Images) else (15, 1)
+    recipe = tw.Recipe(epochs=epochs, clip=1.0)
+    quiet: dict[str, Any] = {"snapshots": 0, "histograms": 0, "checkpoint_every": "1h"}
+    tw.fit(MODELS[name], loss, train, recipe, resume=False, hooks=[switch], **quiet)
+    times = np.diff(moments)
+    plain, observed = times[:-1:2], times[1::2]
+    return float(np.median(plain)) / block, list(observed / plain)
 
 
 def _nothing(*_: object) -> int:
@@ -214,7 +217,7 @@ def print_starts(rounds: int) -> None:
 def print_steps() -> None:
     print("| Job | A step, unobserved | Observed |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        write_images(128 * STEP_COUNT)
+        write_images(IMAGES)
         for title in STEPS:
             plain, ratios = in_a_process(steps, title)
             print(f"| {title} | {1000 * plain:.1f} ms | {median_and_error(ratios)} |", flush=True)

@@ -375,6 +375,30 @@ def test_outputs_that_only_the_script_names_and_other_threads_read_are_no_inputs
     assert "again" not in capsys.readouterr().err
 
 
+def test_a_setting_counts_that_only_the_workers_set_up_reads():
+    class Scaled(Dataset):
+        def __init__(self, wanted):
+            self.wanted = wanted
+
+        def __len__(self):
+            return len(Y)
+
+        def __getitem__(self, index):
+            return X[index] * (self.gain if index == LATE else 1), Y[index]
+
+    def set_up(worker):
+        own = torch.utils.data.get_worker_info().dataset
+        own.gain = own.wanted
+
+    def train(gain, **options):
+        return fit(
+            train=DataLoader(Scaled(gain), 8, num_workers=1, worker_init_fn=set_up), **options
+        )
+
+    train(2.0)
+    assert_is_trained_anew(partial(train, 3.0))
+
+
 def test_a_file_that_the_loss_reads_late_counts():
     def weighed(model, batch):
         is_last = torch.equal(batch[0][-1], X[-1])

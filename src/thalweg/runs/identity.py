@@ -83,6 +83,7 @@ class Objects:
         format_1: bool = False,
     ) -> None:
         self._model, self._dataset, self._format_1 = model, train.dataset, format_1
+        self._worker_init_fn = train.worker_init_fn
         self._batching, sampler = {}, index_sampler(train)
         if type(sampler) is BatchSampler:
             self._batching = {n: repr(getattr(sampler, n)) for n in ("batch_size", "drop_last")}
@@ -187,7 +188,7 @@ class Objects:
     @cached_property
     def usage(self) -> Usage:
         """What the objects' code can read of them."""
-        return Usage(self.objects, self.known())
+        return Usage(self.objects | {"worker_init_fn": self._worker_init_fn}, self.known())
 
 
 def cache_key(inputs: Any) -> str:
