@@ -187,12 +187,12 @@ class Packer:
 
 
 def _texts(paths: Column) -> Iterator[str]:
-    """Yield `str` of each path. On Python 3.11, joining their parts is five times as fast."""
-    if not isinstance(paths[0], PurePosixPath) or not hasattr(paths[0], "_parts"):
-        yield from map(str, paths)
-        return
-    for path, text in zip(paths, map("/".join, map(attrgetter("_parts"), paths)), strict=True):
-        yield text.removeprefix("/") if len(text) > 2 else str(path)  # the root is a part too
+    """Return `str` of each path. On Python 3.11, joining their parts is five times as fast."""
+    if isinstance(paths[0], PurePosixPath) and hasattr(paths[0], "_parts"):
+        joined = list(map("/".join, map(attrgetter("_parts"), paths)))
+        if min(map(len, joined)) > 2:
+            return map(str.removeprefix, joined, repeat("/"))  # the root is a part too
+    return map(str, paths)
 
 
 def _scalar(value: np.generic) -> Any:

@@ -5,6 +5,7 @@ import datetime
 from decimal import Decimal
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from uuid import UUID
@@ -21,6 +22,7 @@ ATOMS = {type(None), bool, int, float, complex, str, bytes}
 SPELLED = {datetime.date, datetime.time, datetime.datetime, datetime.timedelta, Decimal, UUID}
 WIDEST = 32  # rows of one length up to this are records. Stored digests depend on it.
 
+_FIELDS = ATOMS | {type(Path())}
 _HIDING = {"__fingerprint__", "__reduce__", "__reduce_ex__", "__getattr__", "__getattribute__"}
 _ACTIVE = {"__call__", "__getitem__", "__iter__"}  # datasets and transforms are no records
 _FORM = attrgetter("dtype", "layout", "device", "is_nested")
@@ -36,9 +38,9 @@ def are_flat(values: Column) -> bool:
 
 
 def are_atomic_records(rows: Column) -> bool:
-    """Tell whether rows are short and hold atoms only, as pairs of a path and a label do."""
-    is_first = len(rows[0]) <= WIDEST and set(map(type, rows[0])) <= ATOMS
-    return is_first and set(map(type, chain.from_iterable(rows))) <= ATOMS
+    """Tell whether rows are short and hold only atoms and paths, as a path with its label does."""
+    is_first = len(rows[0]) <= WIDEST and set(map(type, rows[0])) <= _FIELDS
+    return is_first and set(map(type, chain.from_iterable(rows))) <= _FIELDS
 
 
 def are_numbers(rows: Column) -> bool:
