@@ -273,7 +273,7 @@ def test_a_lost_record_never_gives_the_old_result_for_new_data(name, harm):
     assert_is_trained_anew(partial(train_on, read_hdf5))
 
 
-def test_the_digests_of_batches_make_up_for_a_lost_list_of_inputs(capsys):
+def test_the_digests_of_steps_make_up_for_a_lost_list_of_inputs(capsys):
     write_arrays(X)
     (train_on(read_array).path / "inputs.jsonl").unlink()
     assert train_on(read_array).steps_trained == 0

@@ -109,7 +109,7 @@ class TestEvidence:
         assert reading_job.fit("finished").steps_trained == 8
 
     def test_batches_are_known_by_their_stored_digests(self, with_evidence, capsys):
-        (with_evidence.path / "inputs.jsonl").unlink()
+        Path("rows/notes.txt").touch()
         assert reading_job.fit("finished").id == with_evidence.id
         assert "Loading the batches" in capsys.readouterr().err
 

@@ -69,6 +69,20 @@ def test_a_notebooks_model_does_not_go_on_under_another_hook():
     assert fit(model, hooks=[shrinking(is_due, new)(model)]).steps_trained == 10
 
 
+def test_a_notebooks_model_goes_on_under_the_hook_that_has_counted_its_steps():
+    model, best = mlp(), float("inf")
+
+    def keep_best(result):
+        nonlocal best
+        if result.loss < best:
+            best = result.loss
+            torch.save(model.state_dict(), "best.pt")
+
+    with pytest.raises(Stop):
+        fit(model, hooks=[keep_best, stop_at(9)], checkpoint_every=2)
+    assert fit(model, hooks=[keep_best]).steps_trained == 2
+
+
 def test_a_check_that_fails_leaves_no_trace_in_a_module_that_only_the_hook_holds():
     def looking_ahead(share):
         def make(model):

@@ -12,6 +12,7 @@ class Evidence:
         content: The digest of the data's tensors and large collections, without code.
         sources: Of the user's functions and their files, and of all values but texts and times.
         hooks: The digests of the hooks that can change the job.
+        hooks_at_stop: The same once the run was interrupted, since a notebook keeps their state.
         workers: Their number and their set-up, if batches can depend on those.
         mapped: For each reader of inputs, the files that count by content and not by name.
         blind_spot: Why the loading may read files unobserved, if it may.
@@ -26,6 +27,7 @@ class Evidence:
     workers: list[Any] | None
     mapped: dict[str, list[str]]
     blind_spot: str | None
+    hooks_at_stop: list[str] | None = None
     since: int = 0
     steps: int = 0
     inputs_size: int = 0

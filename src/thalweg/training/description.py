@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from thalweg.core import torch_compat
 from thalweg.core.access_log import Access
 from thalweg.core.fingerprint import UnfingerprintableError, code, fingerprint
 from thalweg.core.settings import fields_of
@@ -28,7 +27,7 @@ from thalweg.runs.file_hashing import content_digest, stamp_of
 from thalweg.runs.inputs import READERS, Reader
 from thalweg.runs.record import Record, model_name, plain
 from thalweg.runs.survey import Survey
-from thalweg.training.hook_digest import hook_digest
+from thalweg.training.hook_digest import hook_digests
 from thalweg.training.job import Job
 from thalweg.training.options import FitOptions
 
@@ -125,15 +124,13 @@ def describe(job: Job, options: FitOptions) -> Description:
 
 
 def _evidence(job: Job, surveys: Mapping[Reader, Survey], val_mapped: list[str]) -> Evidence:
-    known = job.identity.known()
-    hooks = [*job.hooks, *torch_compat.global_forward_hooks()]
     was_used = "a cache that an earlier job may have filled" if job.identity.were_used else None
     return Evidence(
         content=job.identity.content(),
         sources=_sources(
             [*surveys["data"].functions, *surveys["step"].functions], job.identity.steady()
         ),
-        hooks=[hook_digest(hook, known, job.user_state().holders()) for hook in hooks],
+        hooks=hook_digests(job),
         workers=_workers(job, surveys["data"]),
         mapped=job.identity.mapped() | {"val": val_mapped},
         blind_spot=surveys["data"].note_blind_spot(was_used),

@@ -10,7 +10,7 @@ from thalweg.core.notices import logger, warn
 from thalweg.runs import changes, identity, lookup
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.evidence import Evidence, Verification
-from thalweg.runs.inputs import Inputs, Review
+from thalweg.runs.inputs import READERS, Inputs, Review
 from thalweg.runs.record import Record, now
 from thalweg.training.description import Description
 from thalweg.training.job import Job
@@ -79,22 +79,18 @@ class Examination:
         if evidence is None:
             return match
 
-        if code := self._code_differences(evidence, review):
+        if code := self._code_differences(evidence, review, has_moved):
             if has_moved:
                 raise OtherJobError(", ".join(code))
             match.verification = self._check_steps(code)
+        if not (match.verification and match.verification.is_complete):
+            self._check_data(evidence, review, is_repeatable)
         if match.verification and match.verification.is_complete:
             run = match.folder.name
             logger.info(
                 f"Each of its {match.step} steps came out the same, so {run} is this job's."
             )
-            return match
-        if doubt := self._data_doubt(evidence, review):
-            logger.info(f"Loading the batches of {match.folder.name} again, to check {doubt}.")
-            self._check_batches(evidence, math.inf, doubt)
-        elif is_repeatable and (seconds := self._spot_check_seconds(evidence, review)):
-            self._check_batches(evidence, seconds)
-        if match.verification:
+        elif match.verification:
             logger.warning(match.verification.caveat())
         return match
 
@@ -114,7 +110,7 @@ class Examination:
         path = self._directory.inputs
         if (inputs := Inputs.read(path, evidence.inputs_size)) is None:
             lost = f"its inputs, as {path} is missing or damaged"
-            review = Review(doubts={"data": lost, "val": lost})
+            review = Review(doubts=dict.fromkeys(READERS, lost))
         else:
             old, new = evidence.mapped, self._described.evidence.mapped
             moved = {a: b for who in new for a, b in zip(old[who], new[who], strict=False)}
@@ -136,11 +132,12 @@ class Examination:
         warn(f"The first batch's loss changes each time that it is measured, {_UNSEEDED}")
         return False
 
-    def _code_differences(self, evidence: Evidence, review: Review) -> list[str]:
+    def _code_differences(self, evidence: Evidence, review: Review, has_moved: bool) -> list[str]:
         """Name all that only making steps again can show to be harmless."""
         differing = identity.differences(self._stored.fingerprint, self._own.fingerprint)
         names = [name for name in differing if name != identity.WEIGHTS]
-        if evidence.hooks != self._described.evidence.hooks:
+        hooks = self._described.evidence.hooks
+        if hooks != evidence.hooks and not (has_moved and hooks == evidence.hooks_at_stop):
             names.append("hooks")
         if doubt := review.doubts.get("step"):
             names.append(doubt)
@@ -185,6 +182,15 @@ class Examination:
             return [(0, good[-1])]
         return [(0, 1), (good[-2], good[-1])]
 
+    def _check_data(self, evidence: Evidence, review: Review, is_repeatable: bool) -> None:
+        if doubt := self._data_doubt(evidence, review):
+            logger.info(
+                f"Loading the batches of {self._match.folder.name} again, to check {doubt}."
+            )
+            self._check_batches(evidence, math.inf, doubt)
+        elif is_repeatable and (seconds := self._spot_check_seconds(evidence, review)):
+            self._check_batches(evidence, seconds)
+
     def _data_doubt(self, evidence: Evidence, review: Review) -> str | None:
         """Name what only loading all batches again can show to be harmless."""
         own, match = self._described.evidence, self._match
@@ -220,8 +226,8 @@ class Examination:
             if doubt:
                 self._match.verification = self._check_steps([doubt])
                 return
-            last = min(found.differing_step, self._match.step)
-            if not self._on_all(self._replay.compare_first_steps, run, last):
+            compare, last = self._replay.compare_first_steps, found.differing_step
+            if last <= self._match.step and not self._on_all(compare, run, last):
                 return
         if found.differing_step and found.is_repeatable:
             batches = f"the batches of step {found.differing_step}"

@@ -17,6 +17,7 @@ from thalweg.runs.metrics import MetricsWriter, read_summary
 from thalweg.runs.record import start_at
 from thalweg.runs.step_digests import DigestWriter
 from thalweg.training.claim import Claim
+from thalweg.training.hook_digest import hook_digests
 from thalweg.training.job import Job
 from thalweg.training.loop import Loop
 
@@ -120,6 +121,8 @@ class RunLogger:
         record.status = "failed" if failed else "interrupted"
         record.error = traceback.format_exception_only(cause)[0].strip() if failed else None
         record.weights = {"fingerprint": identity.weights_digest(self._job.model)}
+        if record.evidence:
+            record.evidence = replace(record.evidence, hooks_at_stop=hook_digests(self._job))
         record.write(self._directory.path)
         self._inputs.close(self._directory.inputs)
 
