@@ -31,10 +31,10 @@ def net():
     return model
 
 
-def fit(name, **options):
+def fit(name, model=net, **options):
     recipe = tw.Recipe(epochs=3, lr=0.1, schedule="warmup_cosine", clip=1.0)
     job = {"val": TRAIN, "config": {"note": "tiny"}, "devices": ["cpu"], "snapshots": 4}
-    return tw.fit(net, LOSS, TRAIN, recipe, name=name, **job, **options)
+    return tw.fit(model, LOSS, TRAIN, recipe, name=name, **job, **options)
 
 
 @pytest.fixture
@@ -65,6 +65,14 @@ def test_the_killed_run_resumes_to_the_finished_ones_result(finished):
     # To rounding, as this may be another CPU. A bias before BatchNorm follows nothing else.
     np.testing.assert_allclose(run.history["train/loss"], finished.history["train/loss"], rtol=1e-4)
     torch.testing.assert_close(run.model[3].weight, finished.model[3].weight, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "steps"), [("finished", 0), ("killed", 5)])
+def test_a_run_without_evidence_is_used_with_a_warning_of_what_it_lacks(finished, name, steps):
+    model = net()
+    with pytest.warns(UserWarning, match="did not record hooks that can change the job.*--fresh"):
+        run = fit(name, model, hooks=[lambda result: model[0].weight.data.clamp_(-9, 9)])
+    assert run.steps_trained == steps
 
 
 def test_a_killed_run_resumes_with_every_kind_of_state():

@@ -17,7 +17,7 @@ import torch
 from thalweg.core.access_log import Access, local_name
 from thalweg.core.batches import children
 from thalweg.core.fingerprint import Usage, code, found_in
-from thalweg.core.fingerprint.origin import is_library_file, is_library_module
+from thalweg.core.fingerprint.origin import is_library_module, is_users_function
 
 # These packages open files through Python, where it is observed.
 _OBSERVABLE = {"torch", "numpy", "scipy", "PIL", "thalweg", "tqdm", "rich", "yaml"}
@@ -122,7 +122,7 @@ class Survey:
                 self._open_files.append(("named" if item.writable() else "read", os.fsdecode(name)))
         elif _may_hide_texts(item):
             self._collections.append(item)
-        elif type(item) is FunctionType and not is_library_file(item.__code__.co_filename):
+        elif is_users_function(item):
             self.functions.append(item)
             self.names |= (words := code.mentions(item))
             for text in sorted(words):

@@ -10,10 +10,9 @@ from typing import Any
 from thalweg.core import torch_compat
 from thalweg.core.fingerprint import UnfingerprintableError, code, fingerprint, found_in
 from thalweg.core.fingerprint.holders import is_leaf
-from thalweg.core.fingerprint.origin import is_library_module
+from thalweg.core.fingerprint.origin import is_library_module, is_users_function
 from thalweg.core.fingerprint.stamps import is_stamp
 from thalweg.training.job import Job
-from thalweg.training.user_state import is_users_function
 
 # Objects of any other library are taken for clients and writers, whose state differs at each start.
 _VALUES = {"builtins", "types", "collections", "functools", "itertools", "argparse", "pathlib"}
@@ -23,7 +22,10 @@ _VALUES |= {"enum", "decimal", "fractions", "re", "random", "torch", "numpy", "s
 def hook_digests(job: Job) -> list[str]:
     """Digest each hook that can change the job, and each that torch calls for all modules."""
     hooks = [*job.hooks, *torch_compat.global_forward_hooks()]
-    return [_digest(hook, job.identity.known(), job.user_state().holders()) for hook in hooks]
+    if not hooks:
+        return []
+    known, holders = job.identity.known(), job.user_state().holders()
+    return [_digest(hook, known, holders) for hook in hooks]
 
 
 def _digest(hook: Any, known: Mapping[int, str], holders: Iterable[Any]) -> str:

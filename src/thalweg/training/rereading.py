@@ -1,5 +1,6 @@
 """Rebuilding a dataset's attributes, which no checkpoint holds, by loading batches again."""
 
+import math
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -42,7 +43,7 @@ def _reread(job: Job, at: Position, digests: Path) -> bool:
     recorded, source = iter(rows), job.source
     # A source that cannot seek reads the present epoch again by itself.
     for epoch in range(at.epoch + (not source.replays(at.epoch, at.batch))):
-        wanted = -(-at.batch // job.recipe.accumulate) if epoch == at.epoch else None
+        wanted = math.ceil(at.batch / job.recipe.accumulate) if epoch == at.epoch else None
         with closing(groups_of(source, epoch, 0, job.recipe.accumulate)) as groups:
             if any(group.digest != next(recorded, None) for group in islice(groups, wanted)):
                 return False

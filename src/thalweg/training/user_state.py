@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from thalweg.core.fingerprint import code, found_in
-from thalweg.core.fingerprint.origin import is_library_file, is_library_module
+from thalweg.core.fingerprint.origin import is_library_module, is_users_function
 from thalweg.core.notices import logger
 from thalweg.engine.change_detection import Contents, Watched, is_dense
 from thalweg.engine.state import Restore, in_turn
@@ -203,11 +203,6 @@ def _assigned_globals(function: FunctionType) -> list[str]:
 
 def _operations(function: FunctionType) -> set[str]:
     return {instruction.opname for instruction in code.all_instructions(function)}
-
-
-def is_users_function(value: Any) -> bool:
-    """Tell a Python function that is no library's."""
-    return type(value) is FunctionType and not is_library_file(value.__code__.co_filename)
 
 
 def _is_users_code(value: Any) -> bool:

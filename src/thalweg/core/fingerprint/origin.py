@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from functools import cache
 from itertools import filterfalse
 from pathlib import Path
+from types import FunctionType
+from typing import TypeGuard
 
 _THALWEG = Path(__file__).resolve().parents[2]
 
@@ -26,6 +28,11 @@ def is_library_file(filename: str) -> bool:
         return path not in _own_installed_files()
     folders = (Path(entry).resolve() for entry in sys.path)  # as `pip install --target` fills
     return any(path in _installed_in(folder) for folder in folders if path.is_relative_to(folder))
+
+
+def is_users_function(value: object) -> TypeGuard[FunctionType]:
+    """Tell a Python function that is no library's."""
+    return type(value) is FunctionType and not is_library_file(value.__code__.co_filename)
 
 
 def is_library_module(name: str | None) -> bool:

@@ -20,11 +20,11 @@ def is_stamp(value: Any) -> bool:
         return any(abs(value - _STARTED * unit) < _YEAR * unit for unit in (1, 1e3, 1e6, 1e9))
     if not isinstance(value, str | os.PathLike):
         return isinstance(value, datetime.datetime | time.struct_time)
-    text = os.fsdecode(value)
+    if not _STAMP.search(text := os.fsdecode(value)):
+        return False
     with suppress(OSError, ValueError):
-        if _STAMP.search(text) and os.stat(text).st_mtime < _STARTED - _MINUTE:  # noqa: PTH116
-            return False
-    return bool(_STAMP.search(text))
+        return os.stat(text).st_mtime >= _STARTED - _MINUTE  # noqa: PTH116
+    return True
 
 
 def is_text_or_stamp(value: Any) -> bool:

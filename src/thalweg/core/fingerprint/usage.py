@@ -26,7 +26,7 @@ from thalweg.core.fingerprint.holders import (
     is_transparent,
 )
 from thalweg.core.fingerprint.loads import Use, loads_of
-from thalweg.core.fingerprint.origin import is_library_file
+from thalweg.core.fingerprint.origin import is_users_function
 from thalweg.core.fingerprint.plain_data import ATOMS
 from thalweg.core.fingerprint.revisions import Revisions
 
@@ -91,7 +91,7 @@ class Usage:
             except Exception:  # it may hide code
                 self._is_blind = True
                 return
-            if isinstance(value, FunctionType) and _is_users(value):
+            if is_users_function(value):
                 self._read(value)
             stack += (part for _, part in self._parts[key] if id(part) not in known)
 
@@ -160,7 +160,7 @@ class Usage:
         if isinstance(owner, FunctionType):
             # The name is a path such as `args.data` or `cfg['data']`.
             last = name.removesuffix("']").rpartition("['" if name.endswith("']") else ".")[2]
-            is_named = _is_users(owner) and name != "defaults" and last.isidentifier()
+            is_named = is_users_function(owner) and name != "defaults" and last.isidentifier()
             return self._named[last] if is_named else Use.HANDED
         is_named = type(owner) is dict or is_quiet_holder(owner) or name in attributes_of(owner)
         is_layer = isinstance(part, nn.Module) and isinstance(owner, nn.Module)
@@ -169,10 +169,6 @@ class Usage:
 
 def _key(value: Any) -> object:
     return anatomy.key_of(bare(value))
-
-
-def _is_users(function: FunctionType) -> bool:
-    return not is_library_file(function.__code__.co_filename)
 
 
 def _losses(loss: Any) -> Iterator[Any]:
