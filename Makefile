@@ -34,14 +34,8 @@ reference: install
 compatibility: install
 	$(BIN)/python benchmarks/compatibility.py $(ARGS)
 
-# An environment of its own, since transformers imports torchvision and peft wherever it finds them.
-.venv/architectures/.installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable ".[architectures]"
-	touch $@
-
-architectures: .venv/architectures/.installed
-	HF_HUB_OFFLINE=1 $(<D)/bin/pytest tests/architectures -m "" --numprocesses 2 $(ARGS)
+architectures: install
+	HF_HUB_OFFLINE=1 $(BIN)/pytest tests/architectures -m "" --numprocesses 2 $(ARGS)
 
 # Most of the time goes to compiling, so several processes share the card. Passed tests leave no checkpoints.
 gpu-test: install
