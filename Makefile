@@ -6,9 +6,12 @@ DEVICE := cuda
 
 install: .venv/.installed
 
+# PyPI's torchvision fails to import beside a CPU build of torch, and other libraries import it wherever
+# they find it. So it goes into a folder of its own, which only the tests that need it put on their path.
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target .venv/vision timm torchvision
 	touch $@
 
 demo: install
@@ -35,7 +38,7 @@ compatibility: install
 	$(BIN)/python benchmarks/compatibility.py $(ARGS)
 
 architectures: install
-	HF_HUB_OFFLINE=1 $(BIN)/pytest tests/architectures -m "" --numprocesses 2 $(ARGS)
+	HF_HUB_OFFLINE=1 PYTHONPATH=$(CURDIR)/.venv/vision $(BIN)/pytest tests/architectures -m "" --numprocesses 2 $(ARGS)
 
 # Most of the time goes to compiling, so several processes share the card. Passed tests leave no checkpoints.
 gpu-test: install
