@@ -10,8 +10,10 @@ from thalweg.core import models
 from thalweg.core.thinned import thin
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.layers import TensorHistory, read_layers
+from thalweg.runs.media import Media, MediaFiles
 from thalweg.runs.metrics import History, read_history, read_summary
 from thalweg.runs.record import FILE, Record
+from thalweg.runs.throughput import Throughput, read_throughput
 
 
 class Run:
@@ -87,6 +89,16 @@ class Run:
     def history(self) -> History:
         """A table with a row for each step, as NumPy columns that `pandas.DataFrame` takes."""
         return read_history(RunDirectory(self.path).metrics)
+
+    @property
+    def throughput(self) -> Throughput:
+        """Items a second, the share of waiting for data and peak memory, every few seconds."""
+        return read_throughput(self.path)
+
+    @property
+    def media(self) -> Media:
+        """The text and PNG files that callbacks have saved, by name and step."""
+        return MediaFiles(self.path).paths()
 
     @property
     def snapshots(self) -> dict[int, Path]:
