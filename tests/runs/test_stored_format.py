@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import reading_job, stateful_job
+from support import frozen_job, reading_job, stateful_job
 from support.ranks import on_ranks
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -126,6 +126,30 @@ class TestEvidence:
         assert run.steps_trained == 3
         losses = run.history["train/loss"], with_evidence.history["train/loss"]
         np.testing.assert_allclose(*losses, rtol=1e-5)
+
+
+@pytest.fixture
+def with_base():
+    shutil.copytree(STORED.with_name("format-1-base"), "runs")
+    return tw.Run.open(next(Path("runs").glob("finished-*")), frozen_job.net)
+
+
+class TestBase:
+    def test_the_finished_run_opens_whole_and_is_skipped(self, with_base):
+        initial = frozen_job.net().state_dict()
+        torch.testing.assert_close(tw.load(with_base.snapshots[0]), initial, rtol=0, atol=0)
+        norms = with_base.layers["2.weight"].weights.norm
+        np.testing.assert_allclose(norms, [initial["2.weight"].norm()] * 3, rtol=1e-5)
+        again = frozen_job.fit("finished")
+        assert (again.id, again.steps_trained) == (with_base.id, 0)
+
+    def test_the_killed_run_resumes(self, with_base):
+        run = frozen_job.fit("killed")
+        assert run.steps_trained == 5
+        torch.testing.assert_close(run.model.state_dict(), with_base.model.state_dict())
+
+    def test_the_finished_run_goes_on(self, with_base):
+        assert frozen_job.fit("finished", epochs=4, resume=with_base).steps_trained == 3
 
 
 @pytest.fixture

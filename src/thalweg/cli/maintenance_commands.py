@@ -6,7 +6,7 @@ from pathlib import Path
 from thalweg.cli.text import print_line
 from thalweg.core.notices import logger
 from thalweg.core.units import format_bytes
-from thalweg.runs.directory import RunBusyError
+from thalweg.runs.directory import RunBusyError, RunDirectory
 from thalweg.runs.maintenance import KINDS, StillNeededError, clean, damage, size_of
 from thalweg.runs.trackers import index
 from thalweg.runs.trackers.mirror import sync
@@ -39,7 +39,9 @@ def clean_runs(folders: Mapping[Path, bool], kinds: Sequence[str], *, force: boo
                 freed += (size := clean(folder, kinds, force=force))
                 print_line(f"{run}: freed {format_bytes(size)}")
             else:
-                sizes = (f"{k} {format_bytes(size_of(folder / k))}" for k in KINDS)
+                sizes = [f"{k} {format_bytes(size_of(folder / k))}" for k in KINDS]
+                if shared := size_of(RunDirectory(folder).base.path):
+                    sizes.append(f"the frozen weights of both {format_bytes(shared)}")
                 print_line(f"{run}: {', '.join(sizes)}")
         except (ValueError, RunBusyError, OSError) as error:
             forcible = isinstance(error, StillNeededError)

@@ -8,10 +8,11 @@ file's metadata.
 import json
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -21,17 +22,44 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from thalweg.core import files
+from thalweg.core.batches import map_leaves
+from thalweg.core.checks import too_new
 
 _STRUCTURE = "thalweg.structure"
+_FORMAT = 2  # of a structure with references. One without is at format 1, and does not say so.
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _COMPRESSED = {"csr": torch.sparse_csr, "csc": torch.sparse_csc}
 _MAPPINGS: dict[str, type] = {"dict": dict, "ordered dict": OrderedDict}
 
 
-def save(state: Any, path: Path) -> None:
-    """Write tensors, arrays and plain values, in dicts, lists and tuples, atomically."""
-    encoder = _Encoder()
-    structure = json.dumps(encoder.encode(state, ""))
+class DamagedFileError(ValueError):
+    """A file cannot be read as a safetensors file."""
+
+
+class Reference:
+    """Stands in a state for a tensor that another file holds. Tied tensors share one.
+
+    Attributes:
+        digest: Of that tensor.
+        rows: The first and the end of the rows that are meant, if not all are.
+    """
+
+    def __init__(self, digest: str, rows: tuple[int, int] | None = None) -> None:
+        self.digest, self.rows = digest, rows
+
+
+def save(state: Any, path: Path, *, tied_once: bool = False) -> None:
+    """Write tensors, arrays and plain values, in dicts, lists and tuples, atomically.
+
+    Args:
+        tied_once: Store a tied tensor under its first name alone. `load` still gives all names.
+    """
+    encoder = _Encoder(tied_once)
+    structure = json.dumps(root := encoder.encode(state, ""))
+    if encoder.references:
+        table = [[one.digest, *one.rows] if one.rows else one.digest for one in encoder.references]
+        content = {"format": _FORMAT, "references": table, "state": root}
+        structure = json.dumps(content, separators=(",", ":"))
     with files.atomic(path) as temporary:
         # safetensors makes its files private, whereas a run is often read by colleagues.
         temporary.touch()
@@ -61,27 +89,96 @@ def check_storable(state: Any, name: str) -> None:
     _Encoder().encode(state, name)
 
 
-def load(path: Path, place: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
+def load(
+    path: Path,
+    place: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+    resolve: Callable[[Reference], Any] = lambda reference: reference,
+) -> Any:
     """Read what `save` wrote, or any other safetensors file as a flat dict.
 
     Args:
         place: Applied to each tensor. As they come, they are on the CPU and mapped from the file,
             so that only those that are used take memory.
+        resolve: Returns what is to stand for a reference.
     """
+    with _reading(path), safe_open(path, framework="pt") as file:
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        structure = (file.metadata() or {}).get(_STRUCTURE)
+    if structure is None:
+        return {name: place(tensor) for name, tensor in tensors.items()}
+    root, references = _parsed(structure, path)
+    referred = [resolve(reference) for reference in references]
+    with _reading(path):
+        return _Decoder(tensors, place, referred).decode(root)
+
+
+def digests_in(path: Path) -> set[str]:
+    """Return the digests of the tensors that a file refers to."""
+    with _reading(path), safe_open(path, framework="pt") as file:
+        structure = (file.metadata() or {}).get(_STRUCTURE, "")
+    has_table = structure.startswith('{"format"')  # spares most files the parsing
+    return {one.digest for one in _parsed(structure, path)[1]} if has_table else set()
+
+
+def is_dense(value: object) -> TypeGuard[Tensor]:
+    """Tell a tensor that has entries, which lie in memory as its strides say."""
+    if not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value):
+        return False
+    is_plain = type(value.detach()) is Tensor and value.layout is torch.strided
+    return is_plain and not (value.is_quantized or value.is_meta) and value.numel() > 0
+
+
+def view_of(tensor: Tensor) -> object:
+    """Return a key that tied tensors share, for as long as they are kept."""
+    memory = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+    return memory, tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
+def map_distinct(
+    function: Callable[[Tensor], Any], state: Any, other: Callable[[Any], Any] = lambda leaf: leaf
+) -> Any:
+    """Apply `function` to each dense tensor, once for tied ones, and `other` to all else."""
+    done: dict[object, tuple[Any, Tensor]] = {}
+
+    def mapped(leaf: Any) -> Any:
+        if not is_dense(leaf):
+            return other(leaf)
+        if (view := view_of(leaf)) not in done:
+            done[view] = function(leaf), leaf
+        return done[view][0]
+
+    return map_leaves(mapped, state)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with safe_open(path, framework="pt") as file:
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            structure = (file.metadata() or {}).get(_STRUCTURE)
-        if structure is None:
-            return {name: place(tensor) for name, tensor in tensors.items()}
-        return _Decoder(tensors, place).decode(json.loads(structure))
-    except (SafetensorError, ValueError, KeyError) as error:
-        raise ValueError(f"{path} is damaged, or is not a safetensors file: {error}") from error
+        yield
+    except (SafetensorError, ValueError, LookupError) as error:
+        message = f"{path} is damaged, or is not a safetensors file: {error}"
+        raise DamagedFileError(message) from error
+
+
+def _parsed(structure: str, path: Path) -> tuple[Any, list[Reference]]:
+    """Return the root of a file's structure, and its references."""
+    with _reading(path):
+        root = json.loads(structure)
+        if not isinstance(root, dict) or "format" not in root:
+            return root, []
+        if root["format"] <= _FORMAT:
+            table = root["references"]
+            return root["state"], [
+                Reference(one) if isinstance(one, str) else Reference(one[0], (one[1], one[2]))
+                for one in table
+            ]
+    raise too_new(path, root["format"], _FORMAT)
 
 
 class _Encoder:
-    def __init__(self) -> None:
+    def __init__(self, tied_once: bool = False) -> None:
         self.tensors: dict[str, Tensor] = {}
+        self.references: dict[Reference, int] = {}
+        self._tied_once = tied_once
         self._storages: set[int] = set()
         self._views: dict[object, tuple[str, Tensor]] = {}
 
@@ -104,7 +201,11 @@ class _Encoder:
                     "complex tensor": self.encode(torch.view_as_real(value.resolve_conj()), path)
                 }
             case Tensor() if value.layout is torch.strided and not value.is_quantized:
+                if self._tied_once and is_dense(value) and view_of(value) in self._views:
+                    return {"tensor": self._views[view_of(value)][0]}
                 return {"tensor": self._first_name(value, self._add(value, path))}
+            case Reference():
+                return {"ref": self.references.setdefault(value, len(self.references))}
             case np.ndarray() | np.generic() if not value.dtype.hasobject:
                 return self._array(value, path)
             case float() if not math.isfinite(value):
@@ -150,13 +251,16 @@ class _Encoder:
 
     def _first_name(self, tensor: Tensor, name: str) -> str:
         """Refer to a tied tensor by one name, so that it is tied again when it is loaded."""
-        view = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-        return self._views.setdefault(view, (name, tensor))[0] if tensor.numel() else name
+        return (
+            self._views.setdefault(view_of(tensor), (name, tensor))[0] if tensor.numel() else name
+        )
 
 
 class _Decoder:
-    def __init__(self, tensors: Mapping[str, Tensor], place: Callable[[Tensor], Tensor]) -> None:
-        self._stored = tensors
+    def __init__(
+        self, tensors: Mapping[str, Tensor], place: Callable[[Tensor], Tensor], referred: list[Any]
+    ) -> None:
+        self._stored, self._referred = tensors, referred
         self._placed = cache(lambda name: place(tensors[name]))
 
     def decode(self, node: Any) -> Any:
@@ -165,6 +269,8 @@ class _Decoder:
                 return [self.decode(item) for item in node]
             case {"tensor": name}:
                 return self._placed(name)
+            case {"ref": number}:
+                return self._referred[number]
             case {"sparse": parts}:
                 return torch.sparse_coo_tensor(*self.decode(parts), check_invariants=True)
             case {"compressed": entries, "layout": layout}:

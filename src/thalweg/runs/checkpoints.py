@@ -7,13 +7,18 @@ import re
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from thalweg.core import files, tensor_files
+from thalweg.core.batches import map_leaves
 from thalweg.core.notices import warn
 from thalweg.parallel.context import ALONE, DistContext
 from thalweg.parallel.rank_zero import picklable
+from thalweg.runs.base_weights import BaseWeights
 from thalweg.runs.sharded_rows import assembled
+from thalweg.weights import references
+from thalweg.weights.references import MODEL
 
-MODEL = "model.safetensors"
 _STATE = "state.safetensors"
 _MANIFEST = "manifest.json"
 _KEPT = 2
@@ -24,10 +29,13 @@ class Checkpoints:
 
     Further ranks each add a file with what may differ from rank 0's. Sharded weights are
     in those files and in rank 0's state, so that nobody mistakes a part for the model.
+
+    Attributes:
+        base: Holds the tensors that the files only refer to.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, base: BaseWeights) -> None:
+        self.folder, self.base = folder, base
 
     def steps(self) -> list[int]:
         """Return the steps that have a checkpoint, ascending."""
@@ -87,14 +95,14 @@ class Checkpoints:
             whole: Join sharded tensors. Otherwise they are `Rows`, which read only what is used.
         """
         folder, (names, size) = self._path(step), self._manifest(step)
-        first = tensor_files.load(folder / _STATE)
+        first = _untied(folder / _STATE)
 
         def of(rank: int) -> dict[str, Any]:
-            return {**first, **(tensor_files.load(folder / _rank_file(rank)) if rank else {})}
+            return {**first, **(_untied(folder / _rank_file(rank)) if rank else {})}
 
         own = ranks.rank * size // ranks.size
         if MODEL in names:
-            return of(own) | {"model": tensor_files.load(folder / MODEL)}
+            return of(own) | {"model": references.load(folder / MODEL)}
         everyone = [of(rank) for rank in range(size)]
         return dict(assembled(everyone[own], everyone, whole=whole))
 
@@ -106,7 +114,7 @@ class Checkpoints:
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return f"{folder / _MANIFEST} is missing or unreadable"
         problems = (file_damage(folder / name, checksum) for name, checksum in checksums.items())
-        return next(filter(None, problems), None)
+        return next(filter(None, problems), None) or self.base.damage(folder / n for n in checksums)
 
     def keep(self, count: int) -> None:
         """Drop all but the newest `count`."""
@@ -141,8 +149,21 @@ def _rank_file(rank: int) -> str:
 def _written(contents: dict[str, Any], folder: Path) -> dict[str, str]:
     """Write each file, and return their checksums."""
     for name, content in contents.items():
-        tensor_files.save(content, folder / name)
+        tensor_files.save(content, folder / name, tied_once=True)
     return {name: files.checksum(folder / name) for name in contents}
+
+
+def _untied(path: Path) -> Any:
+    """Read a state whose tensors are all distinct, since a part may keep and change its own."""
+    seen: set[int] = set()
+
+    def distinct(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and id(leaf) in seen:
+            return leaf.clone()
+        seen.add(id(leaf))
+        return leaf
+
+    return map_leaves(distinct, references.load(path))
 
 
 def step_path(folder: Path, step: int, suffix: str) -> Path:

@@ -9,9 +9,11 @@ from torch import nn
 
 from thalweg.core import files, models, tensor_files
 from thalweg.runs import identity
-from thalweg.runs.checkpoints import MODEL, Checkpoints, file_damage
+from thalweg.runs.base_weights import BaseWeights
+from thalweg.runs.checkpoints import Checkpoints, file_damage
 from thalweg.runs.record import FILE, Record
 from thalweg.runs.snapshots import SnapshotFiles
+from thalweg.weights.references import MODEL
 
 _LOCK_TIMEOUT = 2.0  # seconds: readers hold the lock for an instant, to see if anyone else does
 
@@ -25,7 +27,8 @@ class RunDirectory:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.base = BaseWeights(path)
+        self.checkpoints = Checkpoints(path / "checkpoints", self.base)
         self.snapshots = SnapshotFiles(path / "snapshots")
         self.metrics = path / "metrics.jsonl"
         self.digests = path / "digests.bin"
@@ -79,6 +82,7 @@ class RunDirectory:
     def save_weights(self, model: nn.Module) -> dict[str, str]:
         """Store the final weights, and return their entry for the record."""
         tensor_files.save(models.weights_of(model), self._weights)
+        self.base.prune()
         checksum = files.checksum(self._weights)
         return {"sha256": checksum, "fingerprint": identity.weights_digest(model)}
 

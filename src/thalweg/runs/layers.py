@@ -1,5 +1,6 @@
 """`layers.safetensors`: how each parameter and its gradient were distributed along the run."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,9 @@ from thalweg.core.checks import too_new
 
 BINS = 48
 LEVELS = (0.0, 0.01, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99, 1.0)
-_FORMAT = 1
+_FORMAT = 2  # which only a file with constant tensors needs
+_OF_VALUES = ("norm", "zeros", "non_finite", "quantiles", "counts")
+_LEAST_FROZEN = 4096  # entries, below which the file stays at format 1
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -127,10 +130,18 @@ def read_layers(path: Path) -> dict[str, TensorHistory]:
 
 def save_layer_stats(path: Path, shapes: Shapes, rows: list[LayerStats]) -> None:
     """Replace the file, or delete it if there are no rows."""
-    if rows:
-        tensor_files.save({"format": _FORMAT, "shapes": shapes, **_stacked(rows)}, path)
-    else:
+    if not rows:
         path.unlink(missing_ok=True)
+        return
+    table = _stacked(rows)
+    content: dict[str, Any] = {"format": 1, "shapes": shapes, **table}
+    constant = _constant(table)
+    sizes = np.array([math.prod(shape) for shape in shapes.values()])
+    if constant.any() and sizes[table["frozen"][0]].sum() >= _LEAST_FROZEN:
+        once = {name: table[name][0, constant] for name in _OF_VALUES}
+        content |= {name: table[name][:, ~constant] for name in _OF_VALUES}
+        content |= {"format": _FORMAT, "constant": constant, "once": once}
+    tensor_files.save(content, path)
 
 
 def load_layer_stats(path: Path) -> tuple[Shapes, list[LayerStats]]:
@@ -141,10 +152,23 @@ def load_layer_stats(path: Path) -> tuple[Shapes, list[LayerStats]]:
     try:
         if stored["format"] > _FORMAT:
             raise too_new(path, stored["format"], _FORMAT)
+        for name, once in stored.get("once", {}).items():
+            constant, others = stored["constant"], stored[name]
+            stored[name] = np.empty((len(others), len(constant), *once.shape[1:]), once.dtype)
+            stored[name][:, constant], stored[name][:, ~constant] = once, others
         columns = [stored[name] for name in LayerStats._fields]
         return stored["shapes"], [LayerStats(*row) for row in zip(*columns, strict=True)]
-    except (KeyError, TypeError):
+    except (LookupError, TypeError):
         raise ValueError(f"{path} is damaged: it does not hold statistics of layers.") from None
+
+
+def _constant(table: dict[str, NDArray[Any]]) -> NDArray[np.bool_]:
+    """Shape (T,): the tensor is frozen throughout, and its statistics keep their bits."""
+    constant = np.array(table["frozen"].all(axis=0))
+    for name in _OF_VALUES:
+        bits = table[name].view(np.uint8).reshape(*table["frozen"].shape, -1)
+        constant &= (bits == bits[0]).all(axis=(0, 2))
+    return constant
 
 
 def _stacked(rows: list[LayerStats]) -> dict[str, NDArray[Any]]:

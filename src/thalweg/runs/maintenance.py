@@ -29,13 +29,13 @@ def damage(folder: Path) -> list[str]:
         problems.append(str(error))
     finished = record if record and record.status == "finished" else None
     checks = _weights(directory, finished), _checkpoints(directory), _snapshots(directory)
-    others = _side_files(directory), _metrics(directory.metrics, finished)
+    others = _base(directory), _side_files(directory), _metrics(directory.metrics, finished)
     for check in (*checks, *others, _evidence(directory, finished)):
         try:
             problems += check
-        except OSError as error:
+        except (OSError, ValueError) as error:
             problems.append(str(error))
-    return problems
+    return list(dict.fromkeys(problems))
 
 
 def clean(folder: Path, kinds: Sequence[str], *, force: bool = False) -> int:
@@ -54,19 +54,20 @@ def clean(folder: Path, kinds: Sequence[str], *, force: bool = False) -> int:
             raise StillNeededError("It is unfinished, and would have to start over.")
         if not force and (problem := directory.weights_damage(record)):
             raise StillNeededError(f"{problem}, and only a checkpoint can restore it.")
-        before = sum(map(size_of, targets))
+        before = sum(map(size_of, [*targets, directory.base.path]))
         for path in filter(Path.exists, targets):
             # A link leads to scratch space, say, which may hold more than this run.
             own = [*path.glob("step-*"), *path.glob(NAMED)]
             for entry in own if path.is_symlink() else [path]:
                 files.remove(entry)
+        directory.base.prune()
         files.remove_partial(folder)
-    return before - sum(map(size_of, targets))
+    return before - sum(map(size_of, [*targets, directory.base.path]))
 
 
-def size_of(folder: Path) -> int:
-    """Return the bytes of the files under `folder`."""
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+def size_of(path: Path) -> int:
+    """Return the bytes of a file, or of the files under a folder."""
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
 
 
 def _record(folder: Path) -> Record:
@@ -98,6 +99,12 @@ def _snapshots(directory: RunDirectory) -> Iterator[str]:
         except (OSError, ValueError) as error:
             if path.exists():
                 yield str(error)
+
+
+def _base(directory: RunDirectory) -> Iterator[str]:
+    """Yield the first problem only, since all snapshots would have it."""
+    if problem := directory.base.damage():
+        yield problem
 
 
 def _side_files(directory: RunDirectory) -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from thalweg.core import tensor_files
+from thalweg.weights import references
 
 
 def save(state: Any, path: str | os.PathLike[str]) -> Path:
@@ -26,10 +27,12 @@ def save(state: Any, path: str | os.PathLike[str]) -> Path:
 def load(path: str | os.PathLike[str], *, device: str | torch.device = "cpu") -> Any:
     """Read what `save` wrote, with its structure and dtypes, and its tensors on `device`.
 
+    A run's snapshot comes with the frozen weights that its file leaves out.
+
     Example:
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     load(save({"step": 3, 7: (torch.ones(2), None)}, f"{folder}/state.safetensors"))
         {'step': 3, 7: (tensor([1., 1.]), None)}
     """
-    return tensor_files.load(Path(path).expanduser(), lambda t: t.to(device, copy=True))
+    return references.load(Path(path).expanduser(), lambda t: t.to(device, copy=True))

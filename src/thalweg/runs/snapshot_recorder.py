@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-
-from torch import Tensor
+from typing import Any
 
 from thalweg.core.notices import logger, warn
+from thalweg.runs.constant_tensors import bytes_in
 from thalweg.runs.snapshots import SnapshotFiles, SnapshotPlan
 from thalweg.runs.writer import BackgroundWriter
 
@@ -16,7 +16,8 @@ class SnapshotRecorder:
     """Serves one start of a run, from its checkpoint's `step` on. Needs the run's lock.
 
     Args:
-        weights: Returns the present weights. It is called only when they are to be stored.
+        weights: Given the present step, returns its weights or references to them. It is called
+            only when they are to be stored.
     """
 
     def __init__(
@@ -24,7 +25,7 @@ class SnapshotRecorder:
         files: SnapshotFiles,
         plan: SnapshotPlan,
         writer: BackgroundWriter,
-        weights: Callable[[], Mapping[str, Tensor]],
+        weights: Callable[[int], Mapping[str, Any]],
         step: int,
     ) -> None:
         self._files, self._plan, self._writer, self._weights = files, plan, writer, weights
@@ -33,6 +34,7 @@ class SnapshotRecorder:
 
         files.truncate(step)
         stored = set(files.paths())
+        plan.make_room(files.largest())
         try:
             # Those that were cut back are among them, and so will be taken again.
             self._named = files.named()
@@ -100,10 +102,14 @@ class SnapshotRecorder:
         self._writer.submit(self._files.protect, self._named)
 
     def _take(self, step: int) -> None:
-        if step != self._taken:
-            self._taken = step
+        if step == self._taken:
+            return
+        self._taken, weights = step, self._weights(step)
+        # Stored even if the new spacing passes over it, so that a resumed run learns its size.
+        self._plan.make_room(bytes_in(weights.values()))
+        if self._plan.even.count or step in self._named:
             save = partial(self._files.save, step, self._plan.even, self._named)
-            self._writer.submit(save, self._weights())
+            self._writer.submit(save, weights)
 
 
 def listed(steps: Collection[int], epochs: Collection[int] = ()) -> str:

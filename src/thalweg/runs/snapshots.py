@@ -4,12 +4,13 @@ import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
 from thalweg.core import files, models, tensor_files
 from thalweg.core.checks import check_int, too_new
-from thalweg.core.notices import warn
+from thalweg.core.notices import logger, warn
 from thalweg.core.units import format_bytes, parse_bytes
 from thalweg.runs.checkpoints import step_path, stored_steps
 from thalweg.runs.spacing import Spacing
@@ -26,8 +27,9 @@ class Snapshots:
 
     Args:
         count: At most this many, evenly spaced from the initial weights to the last. 0 keeps none.
-        budget: At most this much disk for their tensors, in bytes or as text. Named snapshots
-            come first, and what they leave lowers `count`.
+        budget: At most this much disk for their tensors, in bytes or as text. Frozen weights,
+            which are stored once, do not count. Named snapshots come first, and what they leave
+            lowers `count`.
         steps: Also keep the weights after each of these steps; 0 is the initial weights. They are
             never thinned, whatever the settings of a later start.
         epochs: The same for the end of each of these epochs, counted from 1.
@@ -59,6 +61,7 @@ class SnapshotPlan:
     """The `Snapshots` settings, applied to one job's model size and length.
 
     Args:
+        size: The bytes that a snapshot is expected to store.
         last: The run's last step, if it is known.
         epoch_steps: The steps in an epoch, if they are known.
 
@@ -79,6 +82,7 @@ class SnapshotPlan:
             self.epochs = self.epochs - known
 
         named, budget = len(self.steps) + len(self.epochs), int(settings.budget)
+        self._size, self._last, self._named, self._budget = size, last, named, budget
         if (room := budget // max(size, 1) - named) < 0:
             raise ValueError(
                 f"{named} named snapshots of {format_bytes(size)} exceed their budget of "
@@ -102,6 +106,24 @@ class SnapshotPlan:
                 f"to fit their budget of {format_bytes(budget)}. tw.Snapshots(budget=...) sets it."
             )
 
+    def make_room(self, size: int) -> None:
+        """Lower the count, if snapshots have turned out larger and would exceed the budget."""
+        if size <= self._size:
+            return
+        fitted, self._size = self._budget // max(self._size, 1), size
+        room = self._budget // size - self._named
+        cause = f"Snapshots have grown to {format_bytes(size)} each"
+        budget = f"their budget of {format_bytes(self._budget)}. tw.Snapshots(budget=...) sets it."
+        if room < 0 <= fitted - self._named:
+            warn(f"{cause}. The named ones are taken all the same, and may exceed {budget}")
+        if room >= self.even.count or not self.even.count:
+            return
+        self.even = Spacing(room if room >= FEWEST else 0, 0, self._last)
+        if self.even.count:
+            logger.info(f"{cause}. At most {room} are kept, to fit {budget}")
+        elif room >= 0:
+            warn(f"{cause}. Only named ones are still taken, to fit {budget}")
+
 
 class SnapshotFiles:
     """The files `step-00000120.safetensors`: parameters and buffers, a tied one once."""
@@ -113,6 +135,16 @@ class SnapshotFiles:
         """Return the stored snapshots by step, ascending."""
         steps = stored_steps(self.folder, _SUFFIX)
         return {step: step_path(self.folder, step, _SUFFIX) for step in steps}
+
+    def largest(self) -> int:
+        """Return the most bytes of tensors that any stored snapshot has."""
+        largest = 0
+        for path in self.paths().values():
+            # The header's length leads the file.
+            with path.open("rb") as file:
+                header = 8 + int.from_bytes(file.read(8), "little")
+            largest = max(largest, path.stat().st_size - header)
+        return largest
 
     def named(self) -> set[int]:
         """Return the steps that any start has protected from thinning."""
@@ -133,14 +165,14 @@ class SnapshotFiles:
         files.write_text(self.folder / NAMED, json.dumps(content))
 
     def save(
-        self, step: int, even: Spacing, named: Collection[int], weights: Mapping[str, Tensor]
+        self, step: int, even: Spacing, named: Collection[int], weights: Mapping[str, Any]
     ) -> None:
         """Store a snapshot, after making room for it among those that are not named."""
         if step not in named:
             earlier = [s for s in stored_steps(self.folder, _SUFFIX) if s != step]
             for dropped in even.surplus(earlier, step, pinned=named):
                 step_path(self.folder, dropped, _SUFFIX).unlink()
-        tensor_files.save(weights, step_path(self.folder, step, _SUFFIX))
+        tensor_files.save(weights, step_path(self.folder, step, _SUFFIX), tied_once=True)
 
     def truncate(self, last: int) -> None:
         """Drop the snapshots after step `last`, and what a killed write left."""

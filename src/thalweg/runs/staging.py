@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thalweg.core.batches import cpu_copy, map_leaves, tensors
+from thalweg.core.batches import cpu_copy, tensors
+from thalweg.core.tensor_files import is_dense, map_distinct, view_of
 
 _LEAST_BYTES = 2**20  # the allocator reuses smaller blocks by itself
 _ALIGNMENT = 64
@@ -22,14 +23,15 @@ class Staging:
         self._memory: mmap.mmap | bytes = b""
 
     def copy(self, state: Any) -> Any:
-        """Return what `cpu_copy` would. It is valid until the next call."""
-        size = sum(_room_for(tensor) for tensor in tensors(state) if _is_large(tensor))
+        """Return what `cpu_copy` would, but with tied tensors tied. Valid until the next call."""
+        distinct = {view_of(tensor): tensor for tensor in tensors(state) if is_dense(tensor)}
+        size = sum(_room_for(tensor) for tensor in distinct.values() if _is_large(tensor))
         if size > len(self._memory):
             # A shared mapping, which is not copied on writing once DataLoader workers have forked.
             self._memory = mmap.mmap(-1, size)
         offset = 0
 
-        def copied(leaf: Any) -> Any:
+        def copied(leaf: Tensor) -> Any:
             nonlocal offset
             if not _is_large(leaf):
                 return cpu_copy(leaf)
@@ -39,16 +41,15 @@ class Staging:
             offset += _room_for(leaf)
             return place.view(leaf.shape).copy_(leaf.detach())
 
-        return map_leaves(copied, state)
+        return map_distinct(copied, state, cpu_copy)
 
     def release(self) -> None:
         """Give the memory back, once the last copy is no longer used."""
         self._memory = b""
 
 
-def _is_large(leaf: Any) -> bool:
-    plain = type(leaf) in (Tensor, torch.nn.Parameter) and not leaf.is_quantized
-    return plain and leaf.layout is torch.strided and leaf.nbytes >= _LEAST_BYTES
+def _is_large(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.nbytes >= _LEAST_BYTES
 
 
 def _room_for(tensor: Tensor) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 from thalweg.engine.result import StepResult
 from thalweg.engine.state import Scope
 from thalweg.runs.checkpoints import Checkpoints
+from thalweg.runs.constant_tensors import referable_tensors
 from thalweg.runs.sharded_rows import ROWS_KEY
 from thalweg.runs.writer import BackgroundWriter
 from thalweg.training.checkpoint_schedule import CheckpointSchedule
@@ -36,7 +37,7 @@ class Checkpointer:
 
     def resume(self, loop: Loop) -> None:
         """Load the newest good checkpoint, if there is one."""
-        if (step := self._job.rank_zero.run(self._checkpoints.newest_good)) is not None:
+        if (step := self._job.rank_zero.run(self._newest_good)) is not None:
             loop.load(self._checkpoints, step)
             self._saved_step = self._job.engine.steps
 
@@ -63,9 +64,15 @@ class Checkpointer:
         state = registry.state_dict(Scope.CHECKPOINT if job.ranks.is_rank_zero else Scope.PER_RANK)
         if job.shards:
             state = registry.map_rows(lambda rows: {ROWS_KEY: rows}, state)
+        state = self._checkpoints.base.refer(state, job.shards.own_rows if job.shards else None)
         self._writer.submit(self._write, (job.engine.steps, state))
         self._saved_step = job.engine.steps
         self._schedule.restart()
+
+    def _newest_good(self) -> int | None:
+        # Now, while the model has the initial weights that a lost base is made from.
+        self._checkpoints.base.restore(referable_tensors(self._job.model).values())
+        return self._checkpoints.newest_good()
 
     def _write(self, checkpoint: tuple[int, dict[str, Any]]) -> None:
         with self._schedule.timing():

@@ -6,13 +6,15 @@ from contextlib import suppress
 import torch
 from torch import nn
 
-from thalweg.core import models, tensor_files
+from thalweg.core import models
 from thalweg.optim import fused
-from thalweg.runs.checkpoints import MODEL, step_path
+from thalweg.runs.checkpoints import step_path
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.layers import read_layers
 from thalweg.runs.record import Record
 from thalweg.training.job import Job
+from thalweg.weights import references
+from thalweg.weights.references import MODEL
 
 
 def mended_faults(job: Job, record: Record, directory: RunDirectory | None = None) -> list[str]:
@@ -102,7 +104,7 @@ def _late_buffers(job: Job, directory: RunDirectory) -> list[str]:
     own, seen = models.weights_of(job.model), job.engine.undone.buffers
     return [
         name
-        for name, value in (tensor_files.load(path) if path else {}).items()
+        for name, value in (references.load(path) if path else {}).items()
         if isinstance(value, torch.Tensor)
         and value.shape != getattr(own.get(name), "shape", None)
         and f"model.{name}" not in seen

@@ -5,14 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from thalweg.core import models
 from thalweg.core.checks import check_int
 from thalweg.core.notices import logger
 from thalweg.core.probes import Probe, is_probed
 from thalweg.engine.result import StepResult
+from thalweg.runs.base_recorder import BaseRecorder
+from thalweg.runs.constant_tensors import bytes_in, presumed_constant
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.layer_recorder import LayerRecorder
 from thalweg.runs.snapshot_recorder import SnapshotRecorder, listed
@@ -60,9 +61,10 @@ class Observers:
         if check_int("histograms", histograms, least=0) == 1:
             raise ValueError("histograms counts moments of the run: give 2 or more, or 0 for none.")
         self._moments = Spacing(int(histograms), 1, last)
+        constant = presumed_constant(job.model)
         self._plan = SnapshotPlan(
             snapshots if isinstance(snapshots, Snapshots) else Snapshots(count=snapshots),
-            sum(map(_bytes_in, snapshot_of(job.model).values())),
+            bytes_in(t for name, t in snapshot_of(job.model).items() if name not in constant),
             last,
             None if length is None else math.ceil(length / recipe.accumulate),
         )
@@ -94,8 +96,9 @@ class Observers:
         job, step, self._log = self._job, self._job.engine.steps, log
         self._layers = LayerRecorder(directory.layers, self._moments, step)
         self._is_started = True
+        self._base = BaseRecorder(directory, writer, self._model, step)
         self._snapshots = SnapshotRecorder(
-            directory.snapshots, self._plan, writer, lambda: snapshot_of(self._model()), step
+            directory.snapshots, self._plan, writer, self._base.snapshot, step
         )
         ends = job.planned_steps or math.inf, job.recipe.epochs or math.inf
         self._snapshots.rule_out(step, epoch, *ends)
@@ -106,7 +109,7 @@ class Observers:
         """Tell whether the model must be seen between this step and the next. For rank 0."""
         measures = self._layers.wants(step) or self._layers.wants(step + 1)
         probes = any(_is_due(probe, step) for probe in self._probes)
-        return measures or probes or self._snapshots.wants(step)
+        return measures or probes or self._snapshots.wants(step) or self._base.wants(step)
 
     @_on_rank_zero
     def before_step(self, step: int) -> None:
@@ -122,6 +125,7 @@ class Observers:
             weights = models.parameters_of(self._model(gradients=True))
             gradients = {name: tensor.grad for name, tensor in weights.items()}
             self._layers.after_step(step, weights, gradients, skipped=result.skipped)
+        self._base.after_step(step, self._job.engine.updates)
         self._snapshots.after_step(step)
         if self._probes:
             self._probe(step, due=True)
@@ -179,10 +183,3 @@ class Observers:
 
 def _is_due(probe: Probe, step: int) -> bool:
     return step == 1 or step % probe.every == 0
-
-
-def _bytes_in(tensor: Tensor) -> int:
-    if tensor.layout is torch.strided:
-        return tensor.nbytes
-    entries = tensor.to_sparse_coo().coalesce()
-    return int(entries.indices().nbytes + entries.values().nbytes)

@@ -1,5 +1,6 @@
 """A checkpoint's tensors, as places in files that are read when they are used."""
 
+import json
 import math
 import os
 import tempfile
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 _SMALL = 2**16  # bytes that are cheaper to read than to map
@@ -53,6 +55,24 @@ class OnDisk:
 
 
 Entry = Tensor | OnDisk
+
+
+def entries_in(path: Path) -> dict[str, OnDisk]:
+    """Return where each tensor of a safetensors file lies."""
+    version = version_of(path)
+    try:
+        with safe_open(path, framework="pt") as stored:  # which checks the header
+            tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged, or is not a safetensors file: {error}") from error
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    starts = {name: 8 + length + header[name]["data_offsets"][0] for name in tensors}
+    return {
+        name: OnDisk(path, version, starts[name], t.dtype, tuple(t.shape), t.stride())
+        for name, t in tensors.items()
+    }
 
 
 def read(entry: Entry) -> Tensor:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from thalweg.core import tensor_files
 from thalweg.core.torch_compat import STATE_METADATA
-from thalweg.weights import pickles
-from thalweg.weights.entries import Entry, OnDisk, version_of
+from thalweg.weights import pickles, references
+from thalweg.weights.entries import Entry, OnDisk, entries_in
 
 INDEX = ".index.json"
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".pth.tar", INDEX)
@@ -100,19 +100,14 @@ def _file(path: Path) -> Mapping[Any, Any]:
 
 
 def _safetensors(path: Path) -> dict[str, Entry]:
-    version = version_of(path)
-    state = tensor_files.load(path)  # which checks the header, and reads no tensor
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = {k.replace("/", "."): v for k, v in json.loads(file.read(length)).items()}
+    state = tensor_files.load(path, resolve=references.finder(path))  # which reads no tensor
+    places = {name.replace("/", "."): place for name, place in entries_in(path).items()}
     entries: dict[str, Entry] = {}
     for name, tensor in tensors_in(state if isinstance(state, Mapping) else {}):
-        place = header.get(name, {})
-        if place.get("shape") == list(tensor.shape) and tensor.is_floating_point():
-            begin, end = place["data_offsets"]
-            if end - begin == tensor.nbytes:  # not so for an array, which is stored as bytes
-                start, shape = 8 + length + begin, tuple(tensor.shape)
-                entries[name] = OnDisk(path, version, start, tensor.dtype, shape, tensor.stride())
+        if (place := places.get(name)) and tensor.dtype.is_floating_point:
+            # Not so for an array, which is stored as bytes.
+            is_as_stored = (place.dtype, place.shape) == (tensor.dtype, tuple(tensor.shape))
+            entries[name] = place if is_as_stored else tensor
         entries.setdefault(name, tensor)
     return entries
 
