@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from thalweg.engine.clipping import Clip
     from thalweg.engine.early_stopping import Best, EarlyStopping
     from thalweg.engine.engine import Engine
+    from thalweg.engine.groups import Group
     from thalweg.engine.recipe import Recipe
     from thalweg.engine.result import StepResult
     from thalweg.engine.spikes import SpikeGuard
@@ -53,6 +54,7 @@ __all__ = [
     "EarlyStopping",
     "Engine",
     "Finding",
+    "Group",
     "Landscape",
     "Line",
     "Probe",
@@ -96,6 +98,7 @@ _HOMES = {
     "EarlyStopping": "engine.early_stopping",
     "Engine": "engine.engine",
     "Finding": "reporting.findings",
+    "Group": "engine.groups",
     "Landscape": "diagnostics.landscape.result",
     "Line": "diagnostics.landscape.lines",
     "Probe": "core.probes",

@@ -80,6 +80,11 @@ def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:
     return {plain_name(name): p for name, p in unwrap(model).named_parameters()}
 
 
+def every_name_of(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the parameters under their plain names. A tied one appears under each."""
+    return {plain_name(n): p for n, p in unwrap(model).named_parameters(remove_duplicate=False)}
+
+
 def optimized_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     """Return the optimizer's parameters, in the order in which its state dict numbers them."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -4,7 +4,9 @@ import dataclasses
 import inspect
 import numbers
 import operator
+import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,13 +17,17 @@ from thalweg.core import dispatch, metrics
 from thalweg.core.batches import Layout, PaddingBatch, layout_of
 from thalweg.core.fingerprint import found_in, generators_in
 from thalweg.core.losses import LOSSES
-from thalweg.core.models import device_of
+from thalweg.core.models import device_of, unwrap
 from thalweg.core.reductions import IGNORED_LABEL, Term
 from thalweg.core.scores import Score
 from thalweg.core.seeding import RNGState
 from thalweg.core.weighing import Invoke, Weigher
 
-Loss = Callable[[Any, Any], Any] | str | None
+Loss = Callable[..., Any] | str | None
+Losses = Loss | Mapping[str, Loss]
+
+# For the models that Thalweg trains or loads: what gives the step that their weights are from.
+_STEPS: weakref.WeakKeyDictionary[nn.Module, Callable[[], int] | int] = weakref.WeakKeyDictionary()
 
 
 class Objective:
@@ -30,20 +36,38 @@ class Objective:
     Args:
         loss: `loss(model, batch)`, the name of a loss, or None to ask the model.
         mode: "train", "validate" or "test": which step method to ask.
+        several: Allow a dict of losses.
 
     Attributes:
+        children: The keys of a dict of losses. Empty for a single loss.
+        child: The key of the loss that is called.
+        step: What a loss with a parameter `step` gets.
         invoke: Calls the user's code, as `invoke(function, *arguments)`. A compiler replaces it.
         returned_metrics: While this is a dict, it receives the torchmetrics objects that the loss
             returns. Otherwise they are reset after each call, or they would grow without end.
         weigher: Finds the weight of a batch whose loss gives none.
     """
 
-    def __init__(self, loss: Loss, mode: str) -> None:
-        self.loss = _checked(loss)
+    def __init__(self, loss: Losses, mode: str, *, several: bool = False) -> None:
+        is_dict = isinstance(loss, Mapping)
+        self._losses = _checked_dict(loss, several) if is_dict else {"": _checked(loss)}
+        self.loss: Any = self._losses if is_dict else self._losses[""]
+        self.children, self.child, self.step = [*filter(None, self._losses)], "", 0
+        self._stepped = {child for child, own in self._losses.items() if _takes_step(own)}
         self.invoke: Invoke = operator.call
         self.returned_metrics: dict[str, Any] | None = None
         self.weigher = Weigher()
         self._mode = mode
+
+    @property
+    def takes_step(self) -> bool:
+        """Whether any loss has a parameter `step`."""
+        return bool(self._stepped)
+
+    @property
+    def losses(self) -> dict[str, Loss]:
+        """Each loss by its place, which is "loss" or "loss.<child>"."""
+        return {f"loss.{child}".rstrip("."): own for child, own in self._losses.items()}
 
     def __call__(self, model: nn.Module, batch: Any) -> Score:
         if isinstance(batch, PaddingBatch):
@@ -93,12 +117,13 @@ class Objective:
         return values, weigher.weight(terms, layout, batch if self.loss is None else None), False
 
     def _call(self, model: nn.Module, batch: Any, invoke: Invoke) -> tuple[dict[str, Tensor], Any]:
-        if self.loss is None:
+        if (loss := self._losses[self.child]) is None:
             result = _scalars_of(dispatch.call_model(model, batch, self._mode, invoke))
-        elif isinstance(self.loss, str):
-            result = invoke(_named_loss, self.loss, LOSSES[self.loss], model, batch)
+        elif isinstance(loss, str):
+            result = invoke(_named_loss, loss, LOSSES[loss], model, batch)
         else:
-            result = invoke(self.loss, model, batch)
+            loss = partial(loss, step=self.step) if self.child in self._stepped else loss
+            result = invoke(loss, model, batch)
             if dataclasses.is_dataclass(result):
                 result = _scalars_of(result)  # a Hugging Face output, passed on as it is
 
@@ -112,11 +137,58 @@ class Objective:
             if self.returned_metrics is None:
                 values.pop(name).reset()
             else:
-                self.returned_metrics[str(name)] = values.pop(name)
+                prefix = f"{self.child}/" if self.child else ""
+                self.returned_metrics[f"{prefix}{name}"] = values.pop(name)
         return {str(name): _scalar(name, value) for name, value in values.items()}, weight
 
 
-def _checked(loss: Loss) -> Loss:
+def note_step(model: nn.Module, step: Callable[[], int] | int) -> None:
+    """Say which step the model's weights are from, or where to ask that."""
+    _STEPS[unwrap(model)] = step
+
+
+def step_of(model: nn.Module) -> int:
+    """Return the step that the model's weights are from, for a loss that takes it."""
+    if (step := _STEPS.get(unwrap(model))) is None:
+        raise TypeError(
+            "The loss takes `step`, but this model is not that of a run or an Engine, so its step "
+            "is not known. Give it: functools.partial(loss, step=1000)."
+        )
+    return step() if callable(step) else step
+
+
+def at_step_of(model: nn.Module, loss: Any) -> Any:
+    """Return the loss, with any parameter `step` bound to the step that the weights are from."""
+    if isinstance(loss, Mapping):
+        return {child: at_step_of(model, own) for child, own in loss.items()}
+    return partial(loss, step=step_of(model)) if _takes_step(loss) else loss
+
+
+def _takes_step(loss: object) -> bool:
+    """Tell a loss with a parameter `step`, after the model and the batch, that has no default."""
+    function = loss.forward if isinstance(loss, nn.Module) else loss
+    try:
+        signature = inspect.signature(function)  # type: ignore[arg-type]
+        given = signature.bind_partial(None, None).arguments
+    except (TypeError, ValueError):  # a name, or a built-in without a signature
+        return False
+    step = signature.parameters.get("step")
+    return step is not None and step.default is step.empty and "step" not in given
+
+
+def _checked_dict(losses: Any, is_allowed: bool) -> dict[str, Loss]:
+    if not losses or not all(isinstance(k, str) and k and v is not None for k, v in losses.items()):
+        raise TypeError(
+            "A dict of losses maps the names of the model's children to functions, as in "
+            f'{{"critic": critic_loss, "generator": generator_loss}}, got {losses!r}.'
+        )
+    if not is_allowed:
+        first = next(iter(losses))
+        raise TypeError(f"This measures a single loss. Pass one of them, such as loss[{first!r}].")
+    return {child: _checked(loss) for child, loss in losses.items()}
+
+
+def _checked(loss: object) -> Loss:
     if loss is None:
         return None
     if isinstance(loss, str):

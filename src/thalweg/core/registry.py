@@ -13,12 +13,19 @@ REGISTERED: dict[str, dict[Any, Any]] = {}
 
 
 class Registry(Mapping[str, T]):
-    """Entries of one kind, by a name in any letter case."""
+    """Entries of one kind, by a name in any letter case.
 
-    def __init__(self, kind: str, built_in: Mapping[str, T]) -> None:
-        self._kind = kind
+    Args:
+        later: Built-in entries of later releases. A program may have taken such a name already,
+            so its own entry wins.
+    """
+
+    def __init__(
+        self, kind: str, built_in: Mapping[str, T], *, later: Mapping[str, T] | None = None
+    ) -> None:
+        self._kind, self._reserved = kind, set(built_in)
         self._own = REGISTERED.setdefault(kind, {})
-        self._entries = ChainMap(self._own, dict(built_in))
+        self._entries = ChainMap(self._own, dict(built_in), dict(later or {}))
 
     def register(self, name: str, entry: T) -> None:
         """Add an entry. Replacing one would change what old recipes mean, so it is refused."""
@@ -26,7 +33,7 @@ class Registry(Mapping[str, T]):
             raise TypeError(
                 f"Registering a {self._kind} takes a name and a callable, got {name!r}, {entry!r}."
             )
-        if name.lower() in self._entries:
+        if name.lower() in self._own or name.lower() in self._reserved:
             raise ValueError(f"The {self._kind} {name!r} is registered already. Use another name.")
         self._entries[name.lower()] = entry
 

@@ -1,7 +1,7 @@
 """A batch's loss and metrics, and how they reach the host."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -79,6 +79,13 @@ def weighted_means(scores: Iterable[HostScore]) -> dict[str, float]:
             sums[name] = sums.get(name, 0.0) + weight * value
             weights[name] = weights.get(name, 0.0) + weight
     return {"loss": math.nan} | {name: sums[name] / weights[name] for name in sums}
+
+
+def summed(by_child: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    """Join the means of several losses, each under "<child>/", with their sum as the loss."""
+    losses = [means["loss"] for means in by_child.values()]
+    named = {f"{child}/{n}": v for child, means in by_child.items() for n, v in means.items()}
+    return {"loss": sum(losses) if losses else math.nan} | named
 
 
 def mean_loss(scores: Sequence[Score]) -> float:

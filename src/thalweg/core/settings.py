@@ -35,11 +35,18 @@ def fields_of(settings: Settings, *, defaults: bool) -> dict[str, Any]:
         default = field.default_factory() if callable(field.default_factory) else field.default
         if isinstance(value, Settings):
             found[field.name] = type(value).__name__
-            nested = fields_of(value, defaults=defaults)
-            found |= {f"{field.name}.{name}": item for name, item in nested.items()}
+            found |= _nested(field.name, value, defaults)
+        elif isinstance(value, tuple) and value and isinstance(value[0], Settings):
+            found[field.name] = len(value)
+            for index, entry in enumerate(value):
+                found |= _nested(f"{field.name}.{index}", entry, defaults)
         elif defaults or (value is not None if default is None else value != default):
             found[field.name] = dict(value) if isinstance(value, Mapping) else value
     return found
+
+
+def _nested(prefix: str, settings: Settings, defaults: bool) -> dict[str, Any]:
+    return {f"{prefix}.{n}": value for n, value in fields_of(settings, defaults=defaults).items()}
 
 
 def flattened(table: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -81,3 +88,6 @@ class Arguments(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return repr(self._arguments)
+
+
+NO_ARGUMENTS = Arguments("arguments", {})

@@ -9,7 +9,7 @@ from typing import Any
 from thalweg.core import files, modes
 from thalweg.core.backups import keeping_weights
 from thalweg.core.notices import logger
-from thalweg.core.objective import Loss
+from thalweg.core.objective import Loss, at_step_of
 from thalweg.data.eval_data import Data
 from thalweg.diagnostics.curvature.results import Spectrum
 from thalweg.diagnostics.landscape.lines import Line
@@ -96,10 +96,11 @@ def diagnose(
         layer=layer,
         progress=progress,
     )
-    trained = TrainedModel(run.model, loss, along=run, snapshots=run.snapshots)
-    wanted = parts_of(trained, data, options, parts, planes or {}, lines or {})
     with unmerged(run.model), keeping_weights(run.model):
         RunDirectory(run.path).load_latest(run.model)
+        loss = at_step_of(run.model, loss)
+        trained = TrainedModel(run.model, loss, along=run, snapshots=run.snapshots)
+        wanted = parts_of(trained, data, options, parts, planes or {}, lines or {})
         return measure(trained, wanted, DiagnosticsStore(run.path), devices)
 
 

@@ -23,6 +23,7 @@ class Attempt:
         restore_optimizers: For after a refused update. None if the update was left to the host.
     """
 
+    step: int
     batches: Sequence[Any]
     lr: float
     scale: float

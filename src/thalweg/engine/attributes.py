@@ -29,11 +29,13 @@ class Attributes:
     It covers the layers of the model and the loss, and objects of the user's classes in them.
     """
 
-    def __init__(self, model: nn.Module, loss: object, aux_modules: nn.Module) -> None:
+    def __init__(
+        self, model: nn.Module, losses: Mapping[str, object], aux_modules: nn.Module
+    ) -> None:
         self._model, self._aux_modules = models.unwrap(model), aux_modules
         self._owners: dict[str, Any] = {}
         seen: set[int] = set()
-        for name, value in (("model", self._model), ("loss", loss), ("aux_modules", aux_modules)):
+        for name, value in {"model": self._model, **losses, "aux_modules": aux_modules}.items():
             self._find_owners(name, value, seen)
         self._at_first = {place: Watched(value) for place, value in self._all()}
         self._named: set[str] = set()
@@ -161,11 +163,13 @@ class Attributes:
                     yield place, value
 
 
-def mention_unstored(what: str) -> None:
+def mention_unstored(
+    what: str, way_out: str = "keep it as a number, tensor, list or dict in a module"
+) -> None:
     """Name state that no checkpoint holds."""
     logger.info(
         f"{what} changes during training, and is not stored. If later steps depend on it, a "
-        "resumed run differs: keep it as a number, tensor, list or dict in a module."
+        f"resumed run differs: {way_out}."
     )
 
 

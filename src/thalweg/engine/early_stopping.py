@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from thalweg.core.checks import check_int, check_nonnegative, known_name
+from thalweg.core.checks import check_int, check_nonnegative
 from thalweg.core.settings import Settings
+from thalweg.optim.plateau import checked_goal
 
 
 @dataclass(frozen=True)
@@ -19,17 +20,9 @@ class Best(Settings):
     mode: str | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.metric, str) or self.metric.startswith("train/"):
-            raise ValueError(f'The metric must be a name like "val/loss", got {self.metric!r}.')
-        if self.mode is None and "loss" not in self.metric:
-            raise ValueError(
-                f"Say whether {self.metric!r} should rise or fall, as in "
-                f'{type(self).__name__}({self.metric!r}, mode="max").'
-            )
-        self._set(
-            metric=f"val/{self.metric.removeprefix('val/')}",
-            mode=known_name("mode", self.mode or "min", ("min", "max")),
-        )
+        example = f'{type(self).__name__}({self.metric!r}, mode="max")'
+        metric, mode = checked_goal(self.metric, self.mode, example)
+        self._set(metric=metric, mode=mode)
 
 
 @dataclass(frozen=True, kw_only=True)

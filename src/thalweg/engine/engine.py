@@ -1,22 +1,22 @@
 """`Engine`: start a step on the device, read its numbers, and deal with a bad one."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
 from thalweg.core import models
-from thalweg.core.batches import clone, cpu_copy
+from thalweg.core.batches import cpu_copy
 from thalweg.core.checks import check_nonnegative
-from thalweg.core.norms import all_finite
-from thalweg.core.objective import Loss, Objective
-from thalweg.core.scores import HostCopy, weighted_means
+from thalweg.core.objective import Losses, Objective, note_step
+from thalweg.core.scores import HostCopy
 from thalweg.core.seeding import RNGState
 from thalweg.engine import build
+from thalweg.engine.alternation import take_turns
 from thalweg.engine.amp.precision import MixedPrecision
 from thalweg.engine.amp.registry import create_scaler
 from thalweg.engine.amp.scalers import Scaler
@@ -25,23 +25,24 @@ from thalweg.engine.attributes import Attributes
 from thalweg.engine.boost.adasum import nodes_for
 from thalweg.engine.boost.dim_reduce import DimReduceOptimizer
 from thalweg.engine.boost.freezing import Freeze, Freezer
-from thalweg.engine.clipping import apply_clip, as_clip
+from thalweg.engine.clipping import as_clip
 from thalweg.engine.compiled.step import CompiledStep
-from thalweg.engine.line_search import search
+from thalweg.engine.ema import WeightAverage
+from thalweg.engine.host_update import HostUpdate, Outcome
 from thalweg.engine.module_state import Buffers, Weights
-from thalweg.engine.nonfinite import explain, from_gradients
 from thalweg.engine.optimizers import Optimizers
+from thalweg.engine.out_of_memory import BatchSizeSearch, is_out_of_memory
 from thalweg.engine.recipe import Recipe, boost_of, require_recipe
 from thalweg.engine.result import Overflow, StepResult
 from thalweg.engine.spikes import SpikeDetector, SpikeGuard
-from thalweg.engine.state import Attribute, ForwardSnapshot, Scope, StateRegistry, Unused
-from thalweg.engine.step import SQUARE_OVERFLOWS, Step
+from thalweg.engine.state import Attribute, ForwardSnapshot, Scope, StateRegistry, Unused, in_turn
+from thalweg.engine.step import Step
 from thalweg.engine.strategies import selection
 from thalweg.engine.strategies.base import Components, NoGradientError
 from thalweg.engine.strategies.sharded_model import ShardedModel
-from thalweg.engine.unfreezing import Unfreezing
-from thalweg.optim.catalogue import needs_closure
+from thalweg.engine.unfreezing import SEVERAL_RANKS, Unfreezing
 from thalweg.optim.noisy import DPSGD
+from thalweg.optim.plateau import Plateau
 from thalweg.parallel.context import DistContext
 
 
@@ -60,6 +61,7 @@ class Engine:
     streams, are the loop's to set.
 
     Args:
+        loss: As for `fit`.
         distributed: Step together with the other ranks under torchrun, each on batches of its own.
             They all start from the weights of rank 0. A model that is wrapped in DDP implies it.
 
@@ -79,7 +81,7 @@ class Engine:
     def __init__(
         self,
         model: models.ModelSource | ShardedModel,
-        loss: Loss,
+        loss: Losses,
         recipe: Recipe,
         *,
         distributed: bool | DistContext = False,
@@ -90,20 +92,18 @@ class Engine:
                 "early_stopping and keep_best follow validation, which an Engine does not do. "
                 "Use tw.fit, or leave them out."
             )
-        objective, boost = Objective(loss, "train"), boost_of(recipe)
+        self._objective = objective = Objective(loss, "train", several=True)
         shards = model if isinstance(model, ShardedModel) else None
-        self._schedule = build.schedule_for(recipe, recipe.steps)
+        self._schedule, self._counts = build.schedule_for(recipe), _Counts()
         self.model = (
             model.local if isinstance(model, ShardedModel) else models.build(model, recipe.seed)
         )
         self._ranks = selection.ranks_for(self.model, distributed)
-        self._objective = objective
         objective.weigher.is_pooled = recipe.accumulate > 1 or self._ranks.size > 1
-        build.prepare_model(self.model, recipe)
-        self._device = models.device_of(self.model)
-        trainable = [p for p in self.model.parameters() if p.requires_grad]
-        members = build.optimizers_for(self.model, recipe, trainable)
-        self._optimizers = Optimizers(members, self._schedule(0) if boost.dim_reduce else recipe.lr)
+        build.prepare_model(self.model, recipe, objective)
+        self._note_step_in(self.model)
+        self._device, boost = models.device_of(self.model), boost_of(recipe)
+        self._optimizers, self._unfreezing = self._build_optimizers()
         self._scaler = create_scaler(
             recipe.scaler, recipe.scaler_args, recipe.precision, self.model
         )
@@ -115,14 +115,11 @@ class Engine:
         )
         self._spikes = SpikeDetector(guard) if isinstance(guard, SpikeGuard) else None
         self._nodes = nodes_for(boost.nodes, self._ranks)
-        self._clip, self._counts = as_clip(recipe.clip), _Counts()
-        self._searches = any(needs_closure(type(member)) for member in self._optimizers.members)
         self._rng = objective.rng(self.model) if recipe.accumulate > 1 else None
 
         self._aux_modules = objective.aux_modules(self.model)
-        self._unfreezing = Unfreezing(self.model, recipe, self._optimizers, self._fixed_by())
         computing = shards.computing if shards else self.model
-        self._attributes = Attributes(computing, objective.loss, self._aux_modules)
+        self._attributes = Attributes(computing, objective.losses, self._aux_modules)
         self._state = self._register_state(is_sharded=shards is not None)
         components = Components(
             objective=objective,
@@ -132,17 +129,24 @@ class Engine:
             scaler=self.scaler,
             state=self._state,
             ranks=self._ranks,
+            checkpointing=build.checkpointing_for(computing, recipe, objective),
         )
-        self._strategy = selection.strategy_for(
+        self._strategy = strategy = selection.strategy_for(
             shards or self.model, recipe, components, self._nodes
         )
+        self._average = self._start_average(is_sharded=shards is not None)
         modules = [*self.model.modules(), *self._aux_modules.modules()]
         step = CompiledStep if recipe.compile else Step
-        self._step = step(self._strategy, components, recipe, modules)
+        self._step = step(strategy, components, recipe, modules, self._average)
+        clip = as_clip(recipe.clip)
+        self._host = HostUpdate(self.model, strategy, components, self._step, clip, self._nodes)
 
     @property
     def optimizer(self) -> Optimizer:
-        """Built from the recipe. It may be changed in place, but not replaced."""
+        """Built from the recipe. It may be changed in place, but not replaced.
+
+        With groups or several losses, it is the first of `optimizers`.
+        """
         return self._optimizers.members[0]
 
     @optimizer.setter
@@ -151,6 +155,21 @@ class Engine:
             "An Engine's optimizer cannot be replaced. Give Recipe(optimizer=...) its class or a "
             "name from tw.optim.register, or change engine.optimizer.param_groups in place."
         )
+
+    @property
+    def optimizers(self) -> tuple[Optimizer, ...]:
+        """For each loss in turn: that of the parameters in no `Group`, and then each group's."""
+        return tuple(self._optimizers.members)
+
+    @property
+    def schedule(self) -> Any:
+        """The function from updates to the rate. Tell "plateau" of each `step(val_loss)`."""
+        return self._schedule
+
+    @property
+    def ema(self) -> dict[str, Any] | None:
+        """The averaged weights, as a state dict of live tensors. None without `Recipe(ema=)`."""
+        return self._average.weights() if self._average else None
 
     @property
     def scaler(self) -> Scaler:
@@ -195,6 +214,8 @@ class Engine:
                 "A batch of inputs and targets is one argument: step((x, y))."
             )
         self._unfreezing.check()
+        if self._objective.children:
+            return self._step_in_turns(batches)
         if self._freezer:
             # A plan may freeze all that the loss depends on, where the last layers are unused.
             with suppress(NoGradientError), self._freezer.frozen(self.updates):
@@ -212,12 +233,34 @@ class Engine:
         """Continue from a `state_dict`, which may come from another device."""
         self._state.load_state_dict(state)
 
-    def _fixed_by(self) -> str | None:
-        """Name what needs to know all trainable parameters from the start."""
-        if self._ranks.size > 1:
-            return "several ranks"
-        is_fixed = self._searches or isinstance(self.optimizer, DPSGD | DimReduceOptimizer)
-        return type(self.optimizer).__name__ if is_fixed else None
+    def _note_step_in(self, model: nn.Module) -> None:
+        """Let evaluation find the step for a loss that takes it, without keeping us alive."""
+        note_step(model, partial(getattr, self._counts, "steps"))
+
+    def _build_optimizers(self) -> tuple[Optimizers, Unfreezing]:
+        model, recipe, children = self.model, self.recipe, self._objective.children
+
+        def of(parameters: list[Any]) -> list[Optimizer]:
+            return build.optimizers_for(model, recipe, parameters, children)
+
+        members = of([p for p in model.parameters() if p.requires_grad])
+        lr = self._schedule(0) if boost_of(recipe).dim_reduce else recipe.lr
+        optimizers = Optimizers(members, lr, build.peak_of(recipe))
+        # Some need to know all trainable parameters from the start.
+        is_fixed = optimizers.searches or isinstance(members[0], DPSGD | DimReduceOptimizer)
+        obstacle = type(members[0]).__name__ if is_fixed else None
+        obstacle = SEVERAL_RANKS if self._ranks.size > 1 else obstacle
+        return optimizers, Unfreezing(model, optimizers, of, obstacle)
+
+    def _start_average(self, *, is_sharded: bool) -> WeightAverage | None:
+        """Call this once every rank has the weights of rank 0."""
+        if self.recipe.ema is None:
+            return None
+        average = WeightAverage(self.model, self.recipe.ema)
+        self._unfreezing.on_unfreeze = average.include
+        scope = Scope.ROLLBACK | Scope.PER_RANK if is_sharded else Scope.ROLLBACK
+        self._state.register("ema", average, scope)
+        return average
 
     def _register_state(self, *, is_sharded: bool) -> StateRegistry:
         rollback, forward, per_rank = Scope.ROLLBACK, Scope.FORWARD, Scope.PER_RANK
@@ -237,7 +280,14 @@ class Engine:
         register("steps", Attribute(self._counts, "steps"))
         register("updates", Attribute(self._counts, "updates"), rollback)
         register("overflows_in_a_row", Attribute(self._counts, "overflows_in_a_row"))
+        if isinstance(self._schedule, Plateau):
+            register("schedule", self._schedule, rollback | Scope.OPTIONAL)
         return state
+
+    def _activate(self, step: int, child: str = "") -> None:
+        """Say which step, counted from 1, and which child's loss the next passes are for."""
+        self._objective.step, self._objective.child = step, child
+        self._optimizers.activate(step, child)
 
     def _launch(
         self,
@@ -245,6 +295,7 @@ class Engine:
         *,
         guarded: bool,
         ahead: int = 0,
+        child: str = "",
         reseed: Callable[[], None] | None = None,
     ) -> Attempt:
         """Queue a step on the device, without waiting for it.
@@ -253,6 +304,7 @@ class Engine:
             ahead: How many steps are queued before it. They are taken to be healthy.
         """
         lr = check_nonnegative("The schedule's rate", self._schedule(self.updates + ahead))
+        self._activate(step := self.steps + ahead + 1, child)
         if self._rng and guarded and reseed is None:  # a weight may turn out to be 0
             reseed = partial(self._rng.load_state_dict, self._rng.state_dict())
         kept = untouched_copy(batches, self._device) if reseed else batches
@@ -262,10 +314,12 @@ class Engine:
             tensors = self._step.guarded(batches, lr) if guarded else self._step.gradient(batches)
             extra = tensors.norms if tensors.refused is None else [*tensors.norms, tensors.refused]
             numbers = HostCopy(tensors.scores, extra)
-        except BaseException:
+        except BaseException as error:
             start.restore()  # a loop may catch an out-of-memory error and go on
+            self._advise(error, kept)
             raise
         return Attempt(
+            step=step,
             batches=kept,
             lr=lr,
             scale=scale,
@@ -275,58 +329,97 @@ class Engine:
             restore_optimizers=restore_optimizers,
         )
 
+    def _advise(self, error: BaseException, batches: Sequence[Any]) -> None:
+        """Have an out-of-memory error say which `accumulate` would fit."""
+        if is_out_of_memory(error):
+            BatchSizeSearch(self._strategy, self._optimizers, self._state).advise(
+                error, batches, self.recipe.accumulate
+            )
+
     def _finish(self, attempt: Attempt) -> StepResult:
         """Wait for the step. Unless the device has made its update, the host decides on it."""
         if attempt.was_refused:
             self._resume_after(attempt)
-        try:
-            scores = attempt.numbers.scores()
-        except ValueError:
-            attempt.start.restore()
-            raise
-        weights = [weight for _, weight in scores]
-        if attempt.was_refused and len(attempt.batches) > 1 and not all(weights):
-            return self._finish(self._repeat(attempt))
-
-        means, has_weight = weighted_means(scores), any(weights)
-        loss, spikes = means.pop("loss"), self._spikes
-        grad_norm, finite = self._gradient_norm(attempt)
-        finite &= math.isfinite(loss)
-        overflow = rolled_back_to = None
+        outcome, spikes = self._host.read(attempt), self._spikes
         if attempt.is_guarded and not attempt.was_refused:
             self.updates += 1
-        elif not has_weight:
+            return self._conclude(attempt, outcome)
+        is_void = attempt.was_refused and len(attempt.batches) > 1
+        if is_void and not all(weight for _, weight in attempt.numbers.scores()):
+            return self._finish(self._repeat(attempt))
+
+        self._activate(attempt.step)
+        if not outcome.weight:
             attempt.start.restore()
             self._strategy.zero_grad()
-            grad_norm = 0.0
-        elif spikes and spikes.is_spike(loss):
-            rolled_back_to = self._roll_back(spikes, loss, attempt.start)
-        elif finite:
-            if spikes:
-                self._keep_if_due(spikes, loss, attempt.start)
-            overflow = self._update(attempt, grad_norm, loss)
+        elif spikes and spikes.is_spike(outcome.loss):
+            self._roll_back(spikes, outcome, attempt.start)
         else:
-            overflow = explain(self.model, self._strategy, attempt.batches, attempt.start, loss)
-            if spikes and spikes.is_stuck(overflow, self._counts.overflows_in_a_row + 1):
-                rolled_back_to = self._roll_back(spikes, loss, attempt.start)
+            if spikes and outcome.is_finite:
+                spikes.accept(outcome.loss, self._copy_if_due(spikes, attempt.start))
+            outcome.overflow = self._update(attempt, outcome)
+            self._after_update(outcome, attempt.start)
+        return self._conclude(attempt, outcome)
 
+    def _step_in_turns(self, batches: Sequence[Any]) -> StepResult:
+        """Make a step of several losses. If one of them is bad, no child keeps its update."""
+        start, spikes = ForwardSnapshot(self._state), self._spikes
+        good, undo = self._copy_if_due(spikes, start) if spikes else None, [start.restore]
+
+        def launch(batches: Sequence[Any], child: str) -> Attempt:
+            return self._launch(batches, guarded=False, child=child)
+
+        try:
+            attempt, outcome = take_turns(self._host, launch, batches, undo)
+        except BaseException:
+            in_turn(undo[::-1])()
+            raise
+        is_spike = spikes is not None and spikes.is_spike(outcome.loss)
+        if is_spike or outcome.overflow:
+            in_turn(undo[::-1])()
+        if spikes and is_spike:
+            self._roll_back(spikes, outcome, start)
+        elif outcome.weight:
+            if spikes and outcome.is_finite:
+                spikes.accept(outcome.loss, good)
+            self._after_update(outcome, start)
+        return self._conclude(attempt, outcome)
+
+    def _update(self, attempt: Attempt, outcome: Outcome) -> Overflow | None:
+        return self._host.apply(attempt, outcome)
+
+    def _after_update(self, outcome: Outcome, start: ForwardSnapshot) -> None:
+        """Count and average the host's update, or roll back from overflows that do not end."""
+        spikes, in_a_row = self._spikes, self._counts.overflows_in_a_row + 1
+        if outcome.overflow is None:
+            self.updates += 1
+            if self._average:
+                self._average.update()
+        elif spikes and not outcome.is_finite and spikes.is_stuck(outcome.overflow, in_a_row):
+            self._roll_back(spikes, outcome, start)
+
+    def _conclude(self, attempt: Attempt, outcome: Outcome) -> StepResult:
+        """Count the step, and adjust the loss scale."""
+        overflow, counts = outcome.overflow, outcome.weight and outcome.rolled_back_to is None
         self.steps += 1
-        if has_weight and rolled_back_to is None:
-            self.scaler.update(finite)
+        if counts:
+            self.scaler.update(outcome.is_finite)
             self._count(overflow)
         return StepResult(
             step=self.steps,
-            loss=loss,
-            metrics=means,
+            loss=outcome.loss,
+            metrics={name: value for name, value in outcome.means.items() if name != "loss"},
             lr=attempt.lr,
-            grad_norm=grad_norm,
+            grad_norm=outcome.grad_norm,
             loss_scale=attempt.scale,
-            skipped=not has_weight or overflow is not None or rolled_back_to is not None,
+            skipped=not counts or overflow is not None,
             culprit=overflow.layer if overflow else None,
             phase=overflow.phase if overflow else None,
             bad_batch=overflow.batch if overflow else None,
             bad_rank=overflow.rank if overflow else None,
-            rolled_back_to=rolled_back_to,
+            rolled_back_to=outcome.rolled_back_to,
+            group_lrs=self._optimizers.group_rates(self.recipe.groups, attempt.step, attempt.lr),
+            weight=outcome.weight,
         )
 
     def _resume_after(self, refused: Attempt) -> None:
@@ -341,59 +434,20 @@ class Engine:
         refused.reseed()
         return self._launch(refused.batches, guarded=False, reseed=refused.reseed)
 
-    def _gradient_norm(self, attempt: Attempt) -> tuple[float, bool]:
-        """Return the norm, and whether the gradient and the running statistics are finite."""
-        norms = attempt.norms
-        finite = all(map(math.isfinite, norms))
-        if self._nodes:  # each has a gradient of its own, and all must take the same path
-            finite = not self._ranks.any(not finite)
-        if finite:
-            return norms[0], True
-        grads = self._strategy.gradients()
-        if self._ranks.any(not all_finite([*grads, *self._step.statistics()])):
-            return norms[0], False
-        return self._strategy.wide_norm(grads), True  # only the squares overflowed
-
-    def _update(self, attempt: Attempt, grad_norm: float, loss: float) -> Overflow | None:
-        """Clip and update from a finite gradient. If that overflows, undo it and say where."""
-        if self._clip:
-            apply_clip(self._clip, self._strategy.gradients(), grad_norm)
-        self._optimizers.set_lr(attempt.lr)
-        update: Callable[[], None] = self._optimizers.step
-        if self._searches:
-            closure = self._strategy, attempt.batches, attempt.start, loss
-            update = partial(search, self.optimizer, *closure)
-        # Finite gradients can still spoil the weights: by a search, or as their squares overflow.
-        risky = self._searches or not (self._clip or grad_norm < SQUARE_OVERFLOWS)
-        risky |= self._optimizers.computes_in_float16
-        if self._nodes:
-            update = partial(self._nodes.step, self._optimizers.parameters, update)
-            risky = self._ranks.any(risky)
-        before = clone(self._state.state_dict(Scope.ROLLBACK)) if risky else None
-        update()
-        if before and self._ranks.any(not self._optimizers.are_finite()):
-            self._state.load_state_dict(before, Scope.ROLLBACK)
-            attempt.start.restore()
-            found = Overflow("loss", None) if self._searches else from_gradients(self.model)
-            return self._ranks.broadcast(found)
-        self.updates += 1
-        return None
-
-    def _roll_back(self, spikes: SpikeDetector, loss: float, start: ForwardSnapshot) -> int:
-        """Go back to the last good state, and return the step that left it."""
+    def _roll_back(self, spikes: SpikeDetector, outcome: Outcome, start: ForwardSnapshot) -> None:
+        """Go back to the last good state, and note the step that left it."""
         start.restore()
-        good = spikes.roll_back(self.steps + 1, loss)
+        good = spikes.roll_back(self.steps + 1, outcome.loss)
         self._state.load_state_dict(good, Scope.ROLLBACK)
         self._counts.overflows_in_a_row = 0
-        return int(good["steps"])
+        outcome.rolled_back_to = int(good["steps"])
 
-    def _keep_if_due(self, spikes: SpikeDetector, loss: float, start: ForwardSnapshot) -> None:
-        """An ordinary loss shows that the last update did no harm, so copy what it left."""
-        good = None
-        if spikes.wants_copy(self.updates):
-            with start.revisited():
-                good = cpu_copy(self._state.state_dict(Scope.ROLLBACK)) | {"steps": self.steps}
-        spikes.accept(loss, good)
+    def _copy_if_due(self, spikes: SpikeDetector, start: ForwardSnapshot) -> dict[str, Any] | None:
+        """Copy what the last update has left. An ordinary loss will show that it did no harm."""
+        if not spikes.wants_copy(self.updates):
+            return None
+        with start.revisited():
+            return dict(cpu_copy(self._state.state_dict(Scope.ROLLBACK)), steps=self.steps)
 
     def _count(self, overflow: Overflow | None) -> None:
         in_a_row = self._counts.overflows_in_a_row + 1 if overflow else 0

@@ -26,8 +26,7 @@ class Weights:
         return ModelBackup(self._model, on_cpu=True).restore
 
     def map_rows(self, function: RowFunction, state: Any, registry: StateRegistry) -> Any:
-        named = self._model.named_parameters(remove_duplicate=False)
-        return state | {n: function(state[n]) for n in (models.plain_name(n) for n, _ in named)}
+        return state | {name: function(state[name]) for name in models.every_name_of(self._model)}
 
 
 class Buffers:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from thalweg.core import torch_compat
 from thalweg.core.batches import tensors, to_device
 from thalweg.core.notices import warn
-from thalweg.core.objective import Loss
+from thalweg.core.objective import Losses
 from thalweg.core.scores import Score, gathered, mean_loss
 from thalweg.core.seeding import RNGState
 from thalweg.engine.amp.scalers import steps_at_this_scale
@@ -19,6 +19,7 @@ from thalweg.engine.attempt import Attempt, untouched_copy
 from thalweg.engine.compiled.step import CompiledStep
 from thalweg.engine.determinism import Determinism
 from thalweg.engine.engine import Engine
+from thalweg.engine.host_update import Outcome
 from thalweg.engine.recipe import Recipe
 from thalweg.engine.result import Overflow, StepResult
 from thalweg.engine.state import ForwardSnapshot, Restore, in_turn
@@ -42,12 +43,14 @@ class QueuedEngine(Engine):
         state: The registry, for the trainer's parts as well.
         undone: What the trial passes have changed in the model and the loss.
         weigher: That of the training batches.
+        average: Of the weights, if the recipe asks for one.
+        all_optimizers: As one.
     """
 
     def __init__(
         self,
         model: nn.Module | ShardedModel,
-        loss: Loss,
+        loss: Losses,
         recipe: Recipe,
         ranks: DistContext,
         rng: RNGState,
@@ -55,6 +58,9 @@ class QueuedEngine(Engine):
     ) -> None:
         super().__init__(model, loss, recipe, distributed=ranks)
         self.state, self.undone, self.weigher = self._state, Undone(), self._objective.weigher
+        self._whole = model.whole if isinstance(model, ShardedModel) else model
+        self._note_step_in(self._whole)
+        self.average, self.all_optimizers = self._average, self._optimizers
         self._step_rng, self._determinism = rng, determinism
         self._waiting: deque[Sequence[Any]] = deque()
         self._running: deque[Attempt] = deque()
@@ -108,29 +114,22 @@ class QueuedEngine(Engine):
 
     def trial(self, batch: Any) -> float:
         """Return the first batch's loss, with a step's checks and some more, but change nothing."""
-        ranks, determinism = self._ranks, self._determinism
         if self._compiler:
             self._compiler.expect(batch)
         self._seed(0)
-        with self.preserved():
-            if ranks.size == 1:
-                before = _write_counts(batch)
-                score, external_params = self._strictly(self._trial_pass, [batch], step=0)
-                self._changes_batches = _write_counts(batch) != before
-            else:  # they cannot start a step again, so they find out now what strict mode refuses
-                with determinism.listing():
-                    strict = determinism.is_strict
-                    score, external_params = self._trial_pass([batch], backward=strict)
-                determinism.share_causes()
-                if determinism.causes:
-                    determinism.relax()
-        if external_params:
-            warn(
-                f"The loss depends on {len(external_params)} trainable parameters outside the "
-                "model, which will not be trained. Make them part of the model, or call "
-                "requires_grad_(False) on them."
-            )
-        return float(score.loss) if ranks.size == 1 else mean_loss(gathered([score], ranks.gather))
+        children, losses, changes = self._objective.children, [], False
+        for child in children or [""]:
+            self._activate(1, child)
+            (own,) = untouched_copy([batch], self._device) if children else [batch]
+            before = _write_counts(own)
+            try:
+                losses.append(self._trial_of_loss(own))
+            except Exception as error:
+                self._advise(error, [batch])
+                raise
+            changes |= _write_counts(own) != before
+        self._changes_batches = changes or self._ranks.size > 1
+        return sum(losses[1:], losses[0])
 
     def restart_point(self) -> Restore:
         """Return a function that puts the engine and the model back as they are now.
@@ -146,10 +145,31 @@ class QueuedEngine(Engine):
     def _abandon_steps(self) -> None:
         self._waiting.clear()
         self._running.clear()
+        self._note_step_in(self._whole)  # which may have been given a run's best weights
         self._step.resume()
         self._strategy.abandon()
         self.model.zero_grad()  # also of layers that no optimizer has
         self._aux_modules.zero_grad()
+
+    def _trial_of_loss(self, batch: Any) -> float:
+        ranks, determinism = self._ranks, self._determinism
+        with self.preserved():
+            if ranks.size == 1:
+                score, external_params = self._strictly(self._trial_pass, [batch], step=0)
+            else:  # they cannot start a step again, so they find out now what strict mode refuses
+                with determinism.listing():
+                    strict = determinism.is_strict
+                    score, external_params = self._trial_pass([batch], backward=strict)
+                determinism.share_causes()
+                if determinism.causes:
+                    determinism.relax()
+        if external_params:
+            warn(
+                f"The loss depends on {len(external_params)} trainable parameters outside the "
+                "model, which will not be trained. Make them part of the model, or call "
+                "requires_grad_(False) on them."
+            )
+        return float(score.loss) if ranks.size == 1 else mean_loss(gathered([score], ranks.gather))
 
     def _trial_pass(
         self, batches: Sequence[Any], *, backward: bool = False
@@ -266,9 +286,9 @@ class QueuedEngine(Engine):
         self._seed(step)
         return passes(kept)
 
-    def _update(self, attempt: Attempt, grad_norm: float, loss: float) -> Overflow | None:
-        with self._determinism.strict() if self._searches else nullcontext():
-            return super()._update(attempt, grad_norm, loss)
+    def _update(self, attempt: Attempt, outcome: Outcome) -> Overflow | None:
+        with self._determinism.strict() if self._optimizers.searches else nullcontext():
+            return super()._update(attempt, outcome)
 
 
 def _write_counts(batch: Any) -> list[int]:

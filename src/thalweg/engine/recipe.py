@@ -1,26 +1,46 @@
 """The settings that decide a run's numbers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from thalweg.core.checks import check_bool, check_int, check_nonnegative, takes
+from thalweg.core.checks import check_bool, check_fraction, check_int, check_nonnegative, takes
+from thalweg.core.patterns import checked_patterns
 from thalweg.core.registry import Registry
 from thalweg.core.seeding import MAX_SEED
-from thalweg.core.settings import NOT_IN_IDENTITY, Arguments, Settings, fields_of, outside_identity
+from thalweg.core.settings import (
+    NO_ARGUMENTS,
+    NOT_IN_IDENTITY,
+    Arguments,
+    Settings,
+    fields_of,
+    outside_identity,
+)
 from thalweg.engine.amp.precision import Precision, checked_precision
 from thalweg.engine.amp.registry import SCALERS, check_scaler, scaler_name
 from thalweg.engine.boost.settings import Boost
 from thalweg.engine.boost.wrappers import Lars
 from thalweg.engine.clipping import Clip, as_clip
-from thalweg.engine.combinations import check_combinations
+from thalweg.engine.combinations import check_beside_others, check_combinations
 from thalweg.engine.early_stopping import Best, EarlyStopping
+from thalweg.engine.groups import Group, checked_groups
 from thalweg.engine.spikes import SpikeGuard
-from thalweg.optim.catalogue import OPTIMIZERS, factory_of, instantiate
-from thalweg.optim.schedules import SCHEDULES
+from thalweg.optim.catalogue import (
+    OPTIMIZERS,
+    Factory,
+    checked_optimizer,
+    factory_of,
+    has_decay,
+    instantiate,
+)
+from thalweg.optim.muon import TORCH_MUON, MuonWithAdamW
+from thalweg.optim.plateau import Plateau
+from thalweg.optim.schedules import SCHEDULES, length_argument
+
+_LATER_FIELDS = ("groups", "schedule_args", "ema", "activation_checkpointing")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,12 +50,16 @@ class Recipe(Settings):
     Args:
         epochs: Passes over the data. Give this or `steps`.
         steps: Attempts at an update, each of `accumulate` batches. Skipped ones count.
-        optimizer: A name, as for `optim.create`, or any `torch.optim` class.
+        optimizer: A name, as for `optim.create`; a `torch.optim` class; or `factory(params, lr)`.
         lr: The learning rate, or a named schedule's peak.
         weight_decay: None means the optimizer's default: 1e-4 for "adamw", else 0.
         optimizer_args: The optimizer's further arguments, such as `{"momentum": 0.9}`.
-        schedule: "constant"; "warmup_cosine", from `lr / 3` up to `lr` over the first fifth of the
-            run and then down to 0; or any function from the updates so far to the rate itself.
+        groups: `Group`s, which give some parameters other rates, decay or optimizers, or freeze
+            them at first.
+        schedule: "constant", "warmup_cosine", "linear", "wsd" or "plateau"; or any function from
+            the updates so far to the rate itself.
+        schedule_args: A named schedule's further arguments, such as `{"warmup": 100}`.
+        ema: The decay of a moving average of the weights, such as 0.999.
         precision: "fp32", "bf16" or "fp16" for autocast; a level from "O0" to "O3"; or an
             `amp.Precision`.
         scaler: "none", "static", "dynamic" or "group". None means "dynamic" in float16.
@@ -52,6 +76,8 @@ class Recipe(Settings):
         boost: A level from "O0" to "O2", or a `boost.Boost`.
         lars: Wrap the optimizer in LARS. True means `boost.Lars()`.
         sync_batch_norm: On several ranks, BatchNorm sees the whole batch, as it does on one.
+        activation_checkpointing: Shell patterns for the layers whose activations are computed
+            again in the backward pass, such as "blocks.*". It is no part of a job's identity.
         compile: Compile the model and the loss with `torch.compile`, and on a GPU replay the step
             as a CUDA graph. What cannot be gets a notice. It is no part of a job's identity.
 
@@ -62,11 +88,14 @@ class Recipe(Settings):
 
     epochs: int | None = None
     steps: int | None = None
-    optimizer: str | type[Optimizer] = "adamw"
+    optimizer: str | type[Optimizer] | Factory = "adamw"
     lr: float = 1e-3
     weight_decay: float | None = None
     optimizer_args: Mapping[str, Any] = field(default_factory=dict)
+    groups: Sequence[Group] = ()
     schedule: str | Callable[[int], float] = "constant"
+    schedule_args: Mapping[str, Any] = NO_ARGUMENTS
+    ema: float | None = None
     precision: str | Precision = "fp32"
     scaler: str | None = None
     scaler_args: Mapping[str, Any] = field(default_factory=dict)
@@ -82,6 +111,7 @@ class Recipe(Settings):
     boost: str | Boost | None = None
     lars: bool | Lars | None = None
     sync_batch_norm: bool = False
+    activation_checkpointing: Sequence[str] = field(default=(), metadata=NOT_IN_IDENTITY)
     compile: bool = field(default=False, metadata=NOT_IN_IDENTITY)
 
     def __post_init__(self) -> None:
@@ -110,34 +140,30 @@ class Recipe(Settings):
         )
         if self.weight_decay is not None:
             self._set(weight_decay=check_nonnegative("weight_decay", self.weight_decay))
+        if self.ema is not None:
+            self._set(ema=check_fraction("ema", self.ema))
 
     def _normalize_choices(self) -> None:
-        if not (isinstance(self.optimizer, type) and issubclass(self.optimizer, Optimizer)):
-            if isinstance(self.optimizer, Optimizer):
-                raise TypeError(
-                    "optimizer must be a name or a class, not an optimizer that is built."
-                )
-            if callable(self.optimizer):
-                raise TypeError(
-                    f"optimizer must be a name or a torch.optim class, got {self.optimizer!r}. "
-                    "Put its arguments in optimizer_args, or name it with tw.optim.register."
-                )
-            self._set(optimizer=OPTIMIZERS.spelled(self.optimizer))
+        optimizer, optimizer_args = checked_optimizer(self.optimizer, self.optimizer_args)
         if not callable(self.schedule):
             self._set(schedule=SCHEDULES.spelled(self.schedule))
         if self.scaler is not None:
             self._set(scaler=SCALERS.spelled(self.scaler))
         self._set(
             precision=checked_precision(self.precision),
-            optimizer_args=Arguments("optimizer_args", self.optimizer_args),
+            optimizer=optimizer,
+            optimizer_args=Arguments("optimizer_args", optimizer_args),
+            groups=checked_groups(self.groups),
+            schedule_args=Arguments("schedule_args", self.schedule_args),
             scaler_args=Arguments("scaler_args", self.scaler_args),
             decay_groups=check_bool("decay_groups", self.decay_groups),
             sync_batch_norm=check_bool("sync_batch_norm", self.sync_batch_norm),
             compile=check_bool("compile", self.compile),
-            no_decay=(self.no_decay,) if isinstance(self.no_decay, str) else (*self.no_decay,),
+            **{
+                name: checked_patterns(name, getattr(self, name))
+                for name in ("no_decay", "activation_checkpointing")
+            },
         )
-        if not all(isinstance(pattern, str) for pattern in self.no_decay):
-            raise TypeError(f"no_decay must hold patterns of names, got {self.no_decay!r}.")
 
     def _normalize_options(self) -> None:
         """Leave each of them None or an instance of its class."""
@@ -183,12 +209,45 @@ class Recipe(Settings):
                     "A schedule is a name, or a function from the update count to the rate."
                 )
                 raise
+        elif length_argument(self.schedule, self.schedule_args) is None and self.schedule_args:
+            SCHEDULES[self.schedule](self.lr, **self.schedule_args)
         check_scaler(self.scaler, self.scaler_args, self.precision)
+        for group in self.groups:
+            try:
+                check_beside_others(factory_of(recipe_of(group, self).optimizer), "groups")
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"Group({group.name!r}): {error}") from None
 
 
 def boost_of(recipe: Recipe) -> Boost:
     """Return the recipe's boost settings, all off if it has none."""
     return recipe.boost if isinstance(recipe.boost, Boost) else Boost()
+
+
+def follows_validation(recipe: Recipe) -> bool:
+    """Tell whether validation can change the run's weights."""
+    schedule = recipe.schedule if callable(recipe.schedule) else SCHEDULES[recipe.schedule]
+    is_plateau = schedule is Plateau or isinstance(schedule, Plateau)
+    return is_plateau or bool(recipe.early_stopping or recipe.keep_best)
+
+
+def recipe_of(group: Group, recipe: Recipe) -> Recipe:
+    """Return the recipe from which a group's optimizer is built."""
+    optimizer = recipe.optimizer if group.optimizer is None else group.optimizer
+    inherited = recipe.optimizer_args if optimizer == recipe.optimizer else {}
+    decays = has_decay(optimizer)
+    decay = recipe.weight_decay if decays and group.weight_decay is None else group.weight_decay
+    return replace(
+        recipe,
+        optimizer=optimizer,
+        optimizer_args={**inherited, **group.optimizer_args},
+        lr=recipe.lr if group.lr is None else group.lr,
+        weight_decay=decay,
+        no_decay=recipe.no_decay if decays else (),
+        groups=(),
+        schedule="constant",
+        schedule_args={},
+    )
 
 
 def plain_optimizer(params: list[Any], recipe: Recipe) -> Optimizer:
@@ -198,6 +257,8 @@ def plain_optimizer(params: list[Any], recipe: Recipe) -> Optimizer:
         args["weight_decay"] = recipe.weight_decay
     if takes(factory_of(recipe.optimizer), "seed"):
         args.setdefault("seed", recipe.seed)
+    if recipe.optimizer is TORCH_MUON:  # which takes nothing but matrices
+        return instantiate(MuonWithAdamW, params, recipe.lr, {"adjust_lr_fn": None} | args)
     return instantiate(recipe.optimizer, params, recipe.lr, args)
 
 
@@ -212,8 +273,15 @@ def identity_of(recipe: Recipe) -> dict[str, Any]:
     """Return the fields that are not at their default, with the code behind registered names."""
     registries: dict[str, Registry[Any]]
     registries = {"optimizer": OPTIMIZERS, "schedule": SCHEDULES, "scaler": SCALERS}
-    return {
-        name: registries[name].with_code(value) if name in registries else value
-        for name, value in fields_of(recipe, defaults=False).items()
-        if name not in outside_identity(recipe)
-    }
+    fields = fields_of(recipe, defaults=False)
+    for name, value in fields.items():
+        if registry := registries.get(name.rpartition(".")[2]):
+            fields[name] = registry.with_code(value)
+    return {name: value for name, value in fields.items() if name not in outside_identity(recipe)}
+
+
+def recorded_fields(recipe: Recipe) -> dict[str, Any]:
+    """Return what `run.json` holds. Later fields count only if set, so old runs compare equal."""
+    identity = identity_of(recipe)
+    fields = fields_of(recipe, defaults=True)
+    return {n: v for n, v in fields.items() if n not in _LATER_FIELDS or n in identity}

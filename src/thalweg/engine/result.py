@@ -1,7 +1,7 @@
 """What a step reports."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Phase = Literal["input", "forward", "loss", "backward"]
@@ -45,6 +45,8 @@ class StepResult:
         bad_batch: Which of the step's batches it happened in, from 0; else None.
         bad_rank: Among several ranks, the one that it happened on; else None.
         rolled_back_to: After a spike, the step whose result the model is back at; else None.
+        group_lrs: The rate of each `Group`, by its name. It is 0 while the group is frozen.
+        weight: Of the step's batches on all ranks: how many samples or tokens the means are over.
     """
 
     step: int
@@ -59,3 +61,5 @@ class StepResult:
     bad_batch: int | None = None
     bad_rank: int | None = None
     rolled_back_to: int | None = None
+    group_lrs: Mapping[str, float] = field(default_factory=dict)
+    weight: float = 0.0

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from thalweg.core.norms import global_norm
 from thalweg.core.scores import Score
 from thalweg.engine.clipping import as_clip, clip_on_device
+from thalweg.engine.ema import WeightAverage
 from thalweg.engine.nonfinite import running_statistics
 from thalweg.engine.recipe import Recipe
 from thalweg.engine.strategies.base import Components, Strategy
@@ -40,14 +41,23 @@ class Step:
 
     Args:
         modules: Those that may have running statistics.
+        average: Follows each update that the device makes.
     """
 
     def __init__(
-        self, strategy: Strategy, components: Components, recipe: Recipe, modules: list[nn.Module]
+        self,
+        strategy: Strategy,
+        components: Components,
+        recipe: Recipe,
+        modules: list[nn.Module],
+        average: WeightAverage | None,
     ) -> None:
+        self._average = average
         optimizers = components.optimizers
         self._strategy, self._optimizers, self._clip = strategy, optimizers, as_clip(recipe.clip)
-        self._needs_host = strategy.ranks.size > 1 or bool(recipe.spike_guard)
+        self._needs_host = strategy.ranks.size > 1 or bool(
+            recipe.spike_guard or components.objective.children
+        )
         self._modules = [module for module in modules if running_statistics(module)]
         self._device = optimizers.parameters[0].device
         with torch.inference_mode(False):  # or no step could write to it
@@ -80,6 +90,8 @@ class Step:
             clip_on_device(self._clip, grads, norms[0], unless=self._halted)
         self._optimizers.set_lr(lr)
         self._optimizers.step(unless=self._halted)
+        if self._average:
+            self._average.update(unless=self._halted)
         return StepTensors(scores, norms, self._halted)
 
     def resume(self) -> None:

@@ -1,31 +1,44 @@
 """Parameters that were frozen when the optimizer was built, and are unfrozen later."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from thalweg.core import models
 from thalweg.core.notices import warn
-from thalweg.engine import build
 from thalweg.engine.change_detection import Contents
 from thalweg.engine.optimizers import Optimizers
-from thalweg.engine.recipe import Recipe
 from thalweg.engine.state import Restore, in_turn
+
+SEVERAL_RANKS = "several ranks"
+
+_IN_STAGES = "Train in stages, with a job for each."
+_WITH_GROUPS = "Leave it trainable, and freeze it at first with a Group(..., start=steps)."
 
 
 class Unfreezing:
     """Gives them an optimizer of their own, so that those that stay frozen cost no memory.
 
     Args:
+        build: Makes the optimizers of some parameters.
         obstacle: What keeps this engine from training further parameters, if anything.
+
+    Attributes:
+        on_unfreeze: Called with such parameters before their first update.
     """
 
     def __init__(
-        self, model: nn.Module, recipe: Recipe, optimizers: Optimizers, obstacle: str | None
+        self,
+        model: nn.Module,
+        optimizers: Optimizers,
+        build: Callable[[list[Any]], list[Optimizer]],
+        obstacle: str | None,
     ) -> None:
-        self._model, self._recipe, self._optimizers = model, recipe, optimizers
-        self._obstacle = obstacle
+        self._optimizers, self._build, self._obstacle = optimizers, build, obstacle
+        self._way_out = _WITH_GROUPS if obstacle == SEVERAL_RANKS else _IN_STAGES
+        self.on_unfreeze: Callable[[list[Any]], None] = lambda parameters: None
         self._parameters = models.parameters_of(model)
         self._at_first = {name: p.requires_grad for name, p in self._parameters.items()}
         self._frozen = {name: p for name, p in self._parameters.items() if not p.requires_grad}
@@ -34,6 +47,7 @@ class Unfreezing:
     def check(self) -> None:
         """Start to train whatever has been unfrozen."""
         if names := [name for name, p in self._frozen.items() if p.requires_grad]:
+            self.on_unfreeze([self._frozen[name] for name in names])
             stepped = {p for own in self._optimizers.members for p in models.optimized_by(own)}
             for name in [name for name in names if self._frozen[name] in stepped]:
                 names.remove(name)  # the user has given it a group
@@ -73,8 +87,8 @@ class Unfreezing:
         if self._obstacle:
             warn(
                 f"{names[0]!r} was unfrozen after the start, and will not be trained, since that "
-                f"does not work with {self._obstacle}. Train in stages, with a job for each."
+                f"does not work with {self._obstacle}. {self._way_out}"
             )
             return
         self._added.append(names)
-        self._optimizers.add(build.optimizers_for(self._model, self._recipe, unfrozen))
+        self._optimizers.add(self._build(unfrozen))

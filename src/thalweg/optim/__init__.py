@@ -3,7 +3,14 @@
 from thalweg.optim.catalogue import create, register
 from thalweg.optim.decay import decay_groups
 from thalweg.optim.per_example import per_example_gradients
-from thalweg.optim.schedules import WarmupCosine, constant, register_schedule, warmup_cosine
+from thalweg.optim.schedules import (
+    WarmupCosine,
+    constant,
+    register_schedule,
+    warmup_cosine,
+    warmup_linear,
+    warmup_stable_decay,
+)
 
 __all__ = [
     "WarmupCosine",
@@ -14,4 +21,6 @@ __all__ = [
     "register",
     "register_schedule",
     "warmup_cosine",
+    "warmup_linear",
+    "warmup_stable_decay",
 ]

@@ -2,14 +2,15 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from thalweg.core.checks import check_nonnegative, known_arguments, takes
 from thalweg.core.registry import Registry
-from thalweg.optim import adaptive, factored, fused, layerwise, noisy
+from thalweg.optim import adaptive, factored, fused, layerwise, muon, noisy
 
 Factory = Callable[..., Optimizer]
 
@@ -32,13 +33,14 @@ OPTIMIZERS: Registry[Factory] = Registry(
         "sm3": factored.SM3,
         "yogi": adaptive.Yogi,
     },
+    later={"lbfgs": LBFGS, "muon": muon.MuonWithAdamW},
 )
 
 
 def create(
     name: str, params: Iterable[Tensor] | Iterable[dict[str, Any]], *, lr: float, **args: Any
 ) -> Optimizer:
-    """Build an optimizer from its name, in any letter case. The built-in ones equal optax's.
+    """Build an optimizer from its name, in any letter case. Most built-in ones equal optax's.
 
     Args:
         params: Parameters or parameter groups, as for `torch.optim`. Decay applies to them all.
@@ -57,6 +59,29 @@ def create(
 def register(name: str, factory: Factory) -> None:
     """Make `factory(params, lr=..., **args)` available by name, to `create` and to `Recipe`."""
     OPTIMIZERS.register(name, factory)
+
+
+def checked_optimizer(
+    optimizer: object, args: Mapping[str, Any] | None
+) -> tuple[str | Factory, Mapping[str, Any] | None]:
+    """Return a name, a class or a factory with its arguments, each in one spelling."""
+    if isinstance(optimizer, partial) and not optimizer.args and isinstance(args, Mapping | None):
+        return checked_optimizer(optimizer.func, optimizer.keywords | dict(args or {}))
+    if isinstance(optimizer, Optimizer):
+        raise TypeError("optimizer must be a name or a class, not an optimizer that is built.")
+    if not callable(optimizer):
+        return OPTIMIZERS.spelled(optimizer), args
+    if not (takes(optimizer, "lr") or inspect.getfullargspec(optimizer).varkw):
+        raise TypeError(
+            f"optimizer must be a name, a torch.optim class or a factory(params, lr), but "
+            f"{name_of(optimizer)} takes no lr. The recipe passes it, and sets it at each step."
+        )
+    return optimizer, args
+
+
+def name_of(optimizer: str | Factory) -> str:
+    """Return what to call an optimizer in a message."""
+    return getattr(optimizer, "__name__", str(optimizer))
 
 
 def factory_of(optimizer: str | Factory) -> Factory:
@@ -84,7 +109,7 @@ def instantiate(
     """Check the arguments, and call the factory with a list of groups that each hold a list."""
     factory = factory_of(optimizer)
     first = next(iter(inspect.signature(factory).parameters), "params")
-    known_arguments(getattr(optimizer, "__name__", str(optimizer)), factory, args, (first, "lr"))
+    known_arguments(name_of(optimizer), factory, args, (first, "lr"))
     if isinstance(params, Tensor):
         raise TypeError("params must be an iterable of tensors or of groups. Pass `[tensor]`.")
     entries = list(params)
@@ -92,7 +117,10 @@ def instantiate(
     groups = [_listed(group) for group in (entries if grouped else [{"params": entries}])]
     if not any(group["params"] for group in groups):
         raise ValueError("The optimizer got no parameters. Has their generator been used up?")
-    return factory(groups, lr=check_nonnegative("lr", lr), **args)
+    built = factory(groups, lr=check_nonnegative("lr", lr), **args)
+    if not hasattr(built, "param_groups"):
+        raise TypeError(f"{name_of(optimizer)} must return an optimizer, got {built!r}.")
+    return built
 
 
 def _listed(group: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from thalweg.core import torch_compat
 from thalweg.core.batches import map_leaves, sample_count, tensors
 from thalweg.core.models import gradient_hooks, unwrap
-from thalweg.core.objective import Loss, Objective
+from thalweg.core.objective import Loss, Objective, at_step_of
 from thalweg.core.scores import Score
 from thalweg.core.torch_compat import BatchNorm
 
@@ -25,7 +25,7 @@ def per_example_gradients(model: nn.Module, loss: Loss, batch: Any) -> dict[Tens
         torch.Size([5, 2, 3])
     """
     check_separable(model)
-    return differentiate(model, Objective(loss, "train"), batch)[1]
+    return differentiate(model, Objective(at_step_of(model, loss), "train"), batch)[1]
 
 
 def check_separable(model: nn.Module) -> None:

@@ -1,12 +1,15 @@
 """Learning rates as functions of the number of updates made so far."""
 
+import inspect
 import math
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from thalweg.core.checks import check_bool, check_int, check_nonnegative
+from thalweg.core.checks import check_bool, check_int, check_nonnegative, known_arguments, takes
 from thalweg.core.registry import Registry
 from thalweg.core.settings import Settings
+from thalweg.optim.plateau import Plateau
 
 Schedule = Callable[[int], float]
 
@@ -74,16 +77,96 @@ def warmup_cosine(lr: float, updates: int) -> WarmupCosine:
     return WarmupCosine(start=lr / 3, peak=lr, warmup_steps=warmup, decay_steps=updates - warmup)
 
 
+def warmup_stable_decay(
+    lr: float, updates: int, *, warmup: float = 0.1, decay: float = 0.2, end: float = 0.0
+) -> Schedule:
+    """Rise straight to `lr`, stay there, and fall straight to `end` (Hu et al., 2024).
+
+    Neither the first update nor the last has a rate of 0.
+
+    Args:
+        warmup: The length of the rise: a whole number of updates, or a share of them below 1.
+        decay: That of the fall, likewise.
+
+    Example:
+        >>> schedule = warmup_stable_decay(1.0, updates=8, warmup=2, decay=0.5)
+        >>> [schedule(update) for update in range(8)]
+        [0.5, 1.0, 1.0, 1.0, 1.0, 0.75, 0.5, 0.25]
+    """
+    check_int("updates", updates, least=1)
+    rise, fall = _updates_in("warmup", warmup, updates), _updates_in("decay", decay, updates)
+    if rise + fall > updates:
+        raise ValueError(
+            f"A warm-up of {rise} and a decay of {fall} updates do not fit in a run of {updates}. "
+            "Shorten them, or give them as shares of the run, such as 0.1."
+        )
+    peak, end = check_nonnegative("lr", lr), check_nonnegative("end", end)
+    return _Trapezoid(peak=peak, end=end, rise=rise, fall=fall, updates=updates)
+
+
+def warmup_linear(lr: float, updates: int, *, warmup: float = 0.1, end: float = 0.0) -> Schedule:
+    """Rise straight to `lr`, then fall straight to `end`: `warmup_stable_decay` without a rest.
+
+    Example:
+        >>> [warmup_linear(1.0, updates=6, warmup=2)(update) for update in range(6)]
+        [0.5, 1.0, 1.0, 0.75, 0.5, 0.25]
+    """
+    rise = _updates_in("warmup", warmup, check_int("updates", updates, least=1))
+    return warmup_stable_decay(lr, updates, warmup=rise, decay=max(updates - rise, 0), end=end)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Trapezoid(Settings):
+    peak: float
+    end: float
+    rise: int
+    fall: int
+    updates: int
+
+    def __call__(self, update: int) -> float:
+        if update + 1 < self.rise:
+            return self.peak * (update + 1) / self.rise
+        if (left := max(self.updates - update, 0)) >= self.fall:
+            return self.peak
+        return self.end + (self.peak - self.end) * left / self.fall
+
+
+def _updates_in(name: str, length: float, updates: int) -> int:
+    if isinstance(length, numbers.Integral):
+        return check_int(name, length, least=0)
+    if check_nonnegative(name, length) >= 1:
+        raise ValueError(
+            f"{name} must be a whole number of updates or a share below 1, got {length}."
+        )
+    return math.floor(round(length * updates, 9))  # rounded, since 0.29 * 100 is a hair below 29
+
+
 SCHEDULES: Registry[Callable[..., Schedule]] = Registry(
-    "schedule", {"constant": constant, "warmup_cosine": warmup_cosine}
+    "schedule",
+    {"constant": constant, "warmup_cosine": warmup_cosine},
+    later={"linear": warmup_linear, "plateau": Plateau, "wsd": warmup_stable_decay},
 )
+
+
+def length_argument(name: str, args: Collection[str]) -> str | None:
+    """Check a named schedule's arguments, and name the one that takes the run's length, if any."""
+    factory = SCHEDULES[name]
+    if not (parameters := inspect.signature(factory).parameters):
+        raise TypeError(f"The factory of the schedule {name!r} must take the recipe's lr.")
+    first, *others = parameters.values()
+    named = [p for p in others if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    free = [p.name for p in named if p.default is p.empty and p.name not in args]
+    length = "updates" if takes(factory, "updates") else next(iter(free), None)
+    known_arguments(f"schedule={name!r}", factory, args, (first.name, length or ""))
+    return length
 
 
 def register_schedule(name: str, factory: Callable[..., Schedule]) -> None:
     """Make a schedule available to `Recipe` by name.
 
     Args:
-        factory: Takes the recipe's `lr`, and the run's length if it has an argument `updates`.
-            It returns a function from the number of updates so far to the rate.
+        factory: Takes the recipe's `lr` and its `schedule_args`. A further argument without a
+            default, or one named `updates`, gets the run's length. It returns a function from the
+            number of updates so far to the rate.
     """
     SCHEDULES.register(name, factory)

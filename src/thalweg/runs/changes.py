@@ -1,6 +1,7 @@
 """How a job differs from a run: said when a new run starts, recorded when one is taken over."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -28,8 +29,10 @@ _STRUCTURAL = {FROZEN, "val"} | {
         *("spike_guard", "boost", "boost.less_bn", "boost.dim_reduce", "boost.loss_scale_group"),
         *("keep_best", "keep_best.metric", "keep_best.mode"),
         *("early_stopping.metric", "early_stopping.mode"),
+        "groups",
     )
 }
+_OF_A_GROUP = re.compile(r"recipe\.groups\.\d+\.(patterns|optimizer)")
 
 
 def announce(
@@ -102,7 +105,7 @@ def take_over(
             f"{run} has a model of {record.parameters:,} parameters, and this one has "
             f"{job.parameters:,}. For a new run, name none to resume."
         )
-    if refused := [text for name, text in changed.items() if name in _STRUCTURAL]:
+    if refused := [text for name, text in changed.items() if _is_structural(name, record, job)]:
         raise ValueError(
             f"{run} cannot be continued with another {_listed(refused)}, since its checkpoints "
             "hold the state of the old one. To start from its weights, pass "
@@ -126,6 +129,12 @@ def take_over(
         taken.fingerprint = job.fingerprint | initial
         taken.first_loss = job.first_loss | {"platform": "unknown"}
     return taken
+
+
+def _is_structural(part: str, record: Record, job: Record) -> bool:
+    if part == "recipe.ema":  # its decay may change
+        return (part in record.fingerprint) != (part in job.fingerprint)
+    return part in _STRUCTURAL or _OF_A_GROUP.fullmatch(part) is not None
 
 
 def _is_related(record: Record, job: Record) -> bool:

@@ -8,12 +8,16 @@ from filelock import FileLock, Timeout
 from torch import nn
 
 from thalweg.core import files, models, tensor_files
+from thalweg.core.batches import cpu_copy
+from thalweg.core.objective import note_step
 from thalweg.runs import identity
 from thalweg.runs.base_weights import BaseWeights
 from thalweg.runs.checkpoints import Checkpoints, file_damage
 from thalweg.runs.record import FILE, Record
 from thalweg.runs.snapshots import SnapshotFiles
 from thalweg.weights.references import MODEL
+
+_RESULTS = EMA, CALLBACKS = "ema.safetensors", "callbacks.safetensors"
 
 _LOCK_TIMEOUT = 2.0  # seconds: readers hold the lock for an instant, to see if anyone else does
 
@@ -79,6 +83,16 @@ class RunDirectory:
         with suppress(OSError):  # there is none, or Windows has it open
             self.report.replace(self.path / "report-outdated.html")
 
+    def save_result(self, name: str, state: Any) -> str:
+        """Store a further result of the run, and return its checksum."""
+        tensor_files.save(state, self.path / name, tied_once=True)
+        return files.checksum(self.path / name)
+
+    def load_result(self, name: str) -> dict[str, Any]:
+        """Read a further result of a finished run. It is empty if the run has none."""
+        is_stored = name in Record.read(self.path).results
+        return tensor_files.load(self.path / name) if is_stored else {}
+
     def save_weights(self, model: nn.Module) -> dict[str, str]:
         """Store the final weights, and return their entry for the record."""
         tensor_files.save(models.weights_of(model), self._weights)
@@ -87,21 +101,38 @@ class RunDirectory:
         return {"sha256": checksum, "fingerprint": identity.weights_digest(model)}
 
     def weights_damage(self, record: Record) -> str | None:
-        """Say what is wrong with a finished run's weights, if anything."""
-        return file_damage(self._weights, (record.weights or {}).get("sha256", ""))
+        """Say what is wrong with a finished run's weights or further results, if anything."""
+        checksums = {MODEL: (record.weights or {}).get("sha256", "")}
+        checksums |= {name: record.results[name] for name in _RESULTS if name in record.results}
+        problems = (file_damage(self.path / name, own) for name, own in checksums.items())
+        return next(filter(None, problems), None)
 
     def load_weights(self, model: nn.Module, *, own: bool = False) -> None:
         """Put the final weights into `model`, which is known to be the run's if `own`."""
         models.load_weights(model, tensor_files.load(self._weights), own=own)
+        record = Record.read(self.path)
+        note_step(model, record.best_step or self.last_step(record) or record.planned_steps or 0)
 
     def load_latest(self, model: nn.Module) -> None:
         """Put the final weights into `model`, or else the newest good checkpoint's."""
+        if state := self._checkpoint_unless_finished():
+            models.load_weights(model, state["model"])
+            note_step(model, state["steps"])
+        else:
+            self.load_weights(model)
+
+    def latest_average(self) -> dict[str, Any]:
+        """Return the averages of those weights, with the weights and buffers that have none."""
+        if state := self._checkpoint_unless_finished():
+            return dict(cpu_copy(state["model"] | state["ema"]))
+        return dict(cpu_copy(tensor_files.load(self._weights) | self.load_result(EMA)))
+
+    def _checkpoint_unless_finished(self) -> dict[str, Any] | None:
         record = Record.read(self.path)
         if record.status == "finished":
             if damage := self.weights_damage(record):
                 raise ValueError(f"{damage}. Start the run's script again to restore it.")
-            self.load_weights(model)
-        elif state := self.checkpoints.load():
-            models.load_weights(model, state["model"])
-        else:
-            raise ValueError(f"{self.path} has no checkpoint yet, so it has no weights to load.")
+            return None
+        if state := self.checkpoints.load():
+            return state
+        raise ValueError(f"{self.path} has no checkpoint yet, so it has no weights to load.")

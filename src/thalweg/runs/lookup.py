@@ -160,9 +160,11 @@ def _differs_only_in_code(record: Record, job: Record) -> bool:
         values = record.fingerprint.get(part, ""), job.fingerprint.get(part, "")
         if part.startswith("recipe."):  # such as a schedule of the user's own
             return all(value.startswith(DIGEST) for value in values) and has_same_recipe
-        return part in (*identity.CODE_PARTS, *identity.DATA_PARTS, "val") and all(values)
+        is_object = part in (*identity.CODE_PARTS, *identity.DATA_PARTS, "val")
+        return (is_object or part.startswith("callbacks[")) and all(values)
 
-    has_same_recipe = record.recipe | {"compile": None} == job.recipe | {"compile": None}
+    neutral = {"compile": None, "activation_checkpointing": None}
+    has_same_recipe = record.recipe | neutral == job.recipe | neutral
     differing = identity.differences(record.fingerprint, job.fingerprint)
     return record.first_loss["loss"] == job.first_loss["loss"] and all(map(is_code, differing))
 

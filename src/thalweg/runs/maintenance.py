@@ -146,6 +146,7 @@ def _metrics(path: Path, finished: Record | None) -> Iterator[str]:
                 return
             last = step
     if finished:
-        planned = None if finished.recipe.get("early_stopping") else finished.planned_steps
+        may_be_shorter = finished.stop_reason or finished.recipe.get("early_stopping")
+        planned = None if may_be_shorter else finished.planned_steps
         if last < (planned or 1):
             yield f"{path} has lost its end: it stops at step {last}"

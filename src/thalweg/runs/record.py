@@ -44,6 +44,9 @@ class Record:
             and the "changes" if another job took the run over.
         summary: The last value of each metric, once finished.
         best_step: The validation whose weights and metrics are the result, under `keep_best`.
+        stop_reason: Why it finished before its recipe's end, if it did.
+        val_every: The steps between validations in its last start. None means an epoch.
+        results: The checksum of each further file of a finished run, such as the averaged weights.
         val: The fingerprint of the data behind the summary's "val/" entries.
         weights: The fingerprint of the weights that it ended or stopped with, and once finished
             their file's checksum.
@@ -67,6 +70,9 @@ class Record:
     starts: list[dict[str, Any]] = field(default_factory=list)
     summary: dict[str, float] = field(default_factory=dict)
     best_step: int | None = None
+    stop_reason: str | None = None
+    val_every: int | None = None
+    results: dict[str, str] = field(default_factory=dict)
     val: str | None = None
     weights: dict[str, str] | None = None
     nondeterministic: list[str] = field(default_factory=list)
@@ -104,7 +110,13 @@ class Record:
         record.evidence = content.get("evidence") and _built(Evidence, content["evidence"])
         record.verified = [_built(Verification, entry) for entry in content.get("verified", ())]
         record.summary = {name: float(value) for name, value in record.summary.items()}
-        tables = record.recipe, record.config, record.first_loss, record.weights or {}
+        tables = (
+            record.recipe,
+            record.config,
+            record.first_loss,
+            record.results,
+            record.weights or {},
+        )
         if not (
             record.status in _STATUSES
             and all(isinstance(table, dict) for table in tables)

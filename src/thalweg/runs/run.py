@@ -65,6 +65,15 @@ class Run:
         return self._model
 
     @property
+    def ema(self) -> dict[str, Any] | None:
+        """The averaged weights, as a state dict on the CPU. None without `Recipe(ema=)`.
+
+        They are from the same step as the run's weights. Each use reads them from the folder.
+        """
+        has_average = self.recipe.get("ema") is not None
+        return RunDirectory(self.path).latest_average() if has_average else None
+
+    @property
     def status(self) -> str:
         """Now: "running", "finished", "failed", or "interrupted" by a kill or Ctrl-C."""
         # In this order, a run that finishes in between is not taken for a killed one.

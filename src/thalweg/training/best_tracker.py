@@ -1,14 +1,10 @@
 """Early stopping and the best weights, as validation decides them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import nn
-
-from thalweg.core import models
 from thalweg.core.batches import cpu_copy
-from thalweg.core.checks import unknown
 from thalweg.engine.early_stopping import Best, EarlyStopping
 from thalweg.engine.recipe import Recipe
 
@@ -17,7 +13,7 @@ class BestTracker:
     """Follows the validations of a run. Without either setting in the recipe, it does nothing.
 
     Attributes:
-        best: The "step", "metrics" and "weights" of the best validation so far, or None.
+        best: The "step", "metrics" and "weights" of the best validation so far, with any "ema".
     """
 
     def __init__(self, recipe: Recipe) -> None:
@@ -31,15 +27,14 @@ class BestTracker:
     def has_run_out_of_patience(self) -> bool:
         return self._stopping is not None and self._waited >= self._stopping.patience
 
-    def check(self, metrics: Mapping[str, float]) -> None:
-        """Make sure that validation gives the metrics that are followed."""
-        for goal in filter(None, (self._stopping, self._keeping)):
-            if not metrics:
-                raise ValueError(f"The recipe follows {goal.metric!r}, so fit needs val=.")
-            if goal.metric not in metrics:
-                raise unknown("metric", goal.metric, metrics)
+    @property
+    def followed(self) -> list[str]:
+        """The names of the metrics that validation must give."""
+        return [goal.metric for goal in (self._stopping, self._keeping) if goal]
 
-    def observe(self, step: int, metrics: Mapping[str, float], model: nn.Module) -> None:
+    def observe(
+        self, step: int, metrics: Mapping[str, float], copy_weights: Callable[[], dict[str, Any]]
+    ) -> None:
         """Take note of a validation. NaN is never an improvement."""
         if self._stopping:
             cost = _cost(self._stopping, metrics)
@@ -48,8 +43,7 @@ class BestTracker:
         if self._keeping:
             to_beat = _cost(self._keeping, self.best["metrics"]) if self.best else math.inf
             if _cost(self._keeping, metrics) < to_beat:
-                weights = cpu_copy(models.weights_of(model))
-                self.best = {"step": step, "metrics": dict(metrics), "weights": weights}
+                self.best = {"step": step, "metrics": dict(metrics)} | copy_weights()
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best, "lowest": self._lowest, "waited": self._waited}

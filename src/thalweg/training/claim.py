@@ -177,6 +177,11 @@ def _caveats(record: Record, job: Job) -> Iterator[str]:
             f"{'s' * (counts != {1})}. On {job.ranks.size} the samples would be the same, but the "
             "bits may differ, as may BatchNorm and random draws."
         )
+    if job.val and record.val_every != job.val.every:
+        yield (
+            f"Its history has the validations of val_every={record.val_every}, which does not "
+            "change this job's weights. To train it again, pass resume=False."
+        )
     if any(start.get("compiled", False) != job.recipe.compile for start in record.starts):
         yield (
             f"It was trained with compile={not job.recipe.compile}, which changes only the last "

@@ -15,10 +15,9 @@ import torch
 
 from thalweg.core.access_log import Access
 from thalweg.core.fingerprint import UnfingerprintableError, code, fingerprint
-from thalweg.core.settings import fields_of
 from thalweg.core.thinned import thinning_of
 from thalweg.data.indexed import IndexedSource
-from thalweg.engine.recipe import Recipe, identity_of
+from thalweg.engine.recipe import Recipe, identity_of, recorded_fields
 from thalweg.parallel import devices
 from thalweg.runs import identity, lookup
 from thalweg.runs.data_files import DataFiles
@@ -81,24 +80,31 @@ def may_have_format_1_run(options: FitOptions, recipe: Recipe) -> bool:
     return False
 
 
-def describe(job: Job, options: FitOptions) -> Description:
-    """Fingerprint the job, and try its loss on the first batch of each loader."""
+def describe(job: Job, options: FitOptions, callbacks: identity.Parts) -> Description:
+    """Fingerprint the job, and try its loss on the first batch of each loader.
+
+    Args:
+        callbacks: Their parts of the fingerprint.
+    """
+    later = callbacks | (
+        {"val_every": str(job.val.every)} if job.follows_val and job.val.every else {}
+    )
     # Before any of the user's code runs, since that may fill caches or open files.
     settings = identity.setting_parts(identity_of(job.recipe), options.config)
     weights = {identity.WEIGHTS: identity.weights_digest(job.model)}
-    parts = settings | job.identity.parts() | weights
+    parts = settings | job.identity.parts() | weights | later
     old_parts = None
     if job.format_1_identity:
         with suppress(UnfingerprintableError):  # then that release has refused the job
             settings = identity.setting_parts(
                 identity_of(job.recipe), options.config, format_1=True
             )
-            old_parts = settings | job.format_1_identity.parts() | weights
+            old_parts = settings | job.format_1_identity.parts() | weights | later
             old_files = DataFiles(job.format_1_identity.paths)
     val_mapped = job.digest_val()
     job.hooks = [*filter(job.user_state().is_reached_by, options.hooks)] if options.hooks else []
     surveys = {reader: Survey(*job.objects_of(reader), job.identity.usage) for reader in READERS}
-    evidence = _evidence(job, surveys, val_mapped)
+    evidence = _evidence(job, surveys, val_mapped, callbacks)
 
     first_loss = job.try_first_batches()
     removed, head = thinning_of(job.model)
@@ -107,13 +113,14 @@ def describe(job: Job, options: FitOptions) -> Description:
         model=model_name(job.model, options.factory),
         parameters=sum(p.numel() for p in job.model.parameters()),
         thinned={"removed": removed, "head": head} if removed or head else None,
-        recipe=plain(fields_of(job.recipe, defaults=True)),
+        recipe=plain(recorded_fields(job.recipe)),
         config=plain(dict(options.config)),
         batch_size=getattr(job.source.loader.batch_sampler, "batch_size", None),
         fingerprint=parts,
         first_loss=first_loss,
         planned_steps=job.planned_steps,
         val=job.val_key,
+        val_every=job.val.every,
         evidence=evidence,
     )
     format_1, hashed = None, set[str]()
@@ -123,12 +130,15 @@ def describe(job: Job, options: FitOptions) -> Description:
     return Description(record, evidence, format_1, surveys, hashed, options.root, job.ranks.size)
 
 
-def _evidence(job: Job, surveys: Mapping[Reader, Survey], val_mapped: list[str]) -> Evidence:
+def _evidence(
+    job: Job, surveys: Mapping[Reader, Survey], val_mapped: list[str], callbacks: identity.Parts
+) -> Evidence:
     was_used = "a cache that an earlier job may have filled" if job.identity.were_used else None
     return Evidence(
         content=job.identity.content(),
         sources=_sources(
-            [*surveys["data"].functions, *surveys["step"].functions], job.identity.steady()
+            [*surveys["data"].functions, *surveys["step"].functions],
+            job.identity.steady() + "".join(callbacks.values()),
         ),
         hooks=hook_digests(job),
         workers=_workers(job, surveys["data"]),

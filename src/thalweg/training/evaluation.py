@@ -9,10 +9,10 @@ from typing import Any
 from torch import nn
 
 from thalweg.core import metrics, models, modes
-from thalweg.core.batches import PaddingBatch, to_device
+from thalweg.core.batches import PaddingBatch, clone, to_device
 from thalweg.core.checks import known_name
-from thalweg.core.objective import Loss, Objective
-from thalweg.core.scores import HostCopy, Score, weighted_means
+from thalweg.core.objective import Losses, Objective, at_step_of
+from thalweg.core.scores import HostCopy, Score, summed, weighted_means
 from thalweg.data.eval_data import Data, EvalData
 from thalweg.engine.strategies.sharded_model import ShardedModel
 from thalweg.parallel.context import DistContext
@@ -21,7 +21,7 @@ from thalweg.parallel.launch import launch
 
 
 def evaluate(
-    model: nn.Module, loss: Loss, data: Data, *, mode: str = "validate", devices: Devices = None
+    model: nn.Module, loss: Losses, data: Data, *, mode: str = "validate", devices: Devices = None
 ) -> dict[str, float]:
     """Return the weighted mean of the loss, and of each metric that it returns.
 
@@ -29,6 +29,7 @@ def evaluate(
     and in its own dtype. Its modes and buffers, and the random streams, are left as they were.
 
     Args:
+        loss: As for `fit`. A dict of losses gives "<key>/loss" for each, and their sum as "loss".
         data: A DataLoader or a list of batches. Each sample counts once, on any number of ranks.
         mode: "validate" or "test": which step method answers when `loss` is None.
         devices: Where to compute, as for `fit`. None stays where the model is, or under torchrun
@@ -41,7 +42,8 @@ def evaluate(
         {'loss': 0.5}
     """
     models.require_module(model)
-    objective = Objective(loss, known_name("mode", mode, ("validate", "test")))
+    mode = known_name("mode", mode, ("validate", "test"))
+    objective = Objective(at_step_of(model, loss), mode, several=True)
 
     def work(ranks: DistContext) -> dict[str, float]:
         eval_data = EvalData(data, ranks=ranks)
@@ -70,6 +72,7 @@ class Evaluator:
         """Return the same values on every rank."""
         ranks, objective = self._ranks, self._objective
         returned = objective.returned_metrics = {}
+        scores: dict[str, list[Score]] = {child: [] for child in objective.children or [""]}
         with (
             self._rng.preserved(),
             modes.evaluating(self._everything),
@@ -77,18 +80,26 @@ class Evaluator:
             metrics.counting(self._metrics, ranks.gather, ranks.is_rank_zero),
         ):
             try:
-                scores = [self._score(batch, position) for position, batch in enumerate(batches)]
+                for position, batch in enumerate(batches):
+                    for child, own in scores.items():
+                        own.append(self._score(batch, position, child))
             finally:
                 objective.returned_metrics = None
                 if self._shards:
                     self._shards.release()
-        means = weighted_means(chain(*ranks.gather(HostCopy(scores).scores())))
+        by_child = {
+            child: weighted_means(chain(*ranks.gather(HostCopy(own).scores())))
+            for child, own in scores.items()
+        }
+        means = summed(by_child) if objective.children else by_child[""]
         computed = (
             metrics.computed(returned, self._metrics) if ranks.is_rank_zero and returned else {}
         )
         return means | ranks.broadcast(computed)
 
-    def _score(self, batch: Any, position: int) -> Score:
+    def _score(self, batch: Any, position: int, child: str) -> Score:
+        self._objective.child = child
+        batch = clone(batch) if child else batch  # a loss that works in place would reach the next
         self._rng.seed(0, "evaluation", position, *self._ranks.salt)
         compute = partial(self._objective, self._model, to_device(batch, self._device))
         with metrics.unseen(self._metrics) if isinstance(batch, PaddingBatch) else nullcontext():

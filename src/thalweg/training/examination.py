@@ -220,7 +220,8 @@ class Examination:
     def _check_batches(self, evidence: Evidence, seconds: float, doubt: str | None = None) -> None:
         steps = evidence.since + 1, self._match.step
         run, recipe = self._match.folder, self._job.recipe
-        ends_epoch = self._is_finished and self._match.step != recipe.steps
+        ran_out = self._is_finished and not self._stored.stop_reason
+        ends_epoch = ran_out and self._match.step != recipe.steps
         found = self._on_all(self._replay.compare_batches, run, *steps, seconds, ends_epoch)
         if found.differing_step and found.is_repeatable and self._do_steps_reach_data():
             if doubt:
@@ -241,7 +242,7 @@ class Examination:
         """Tell whether batches may depend on earlier steps, as in a curriculum."""
         job = self._job
         data = UserState(job.objects_of("data")[0])
-        return any(map(data.is_reached_by, [job.objective.loss, *job.hooks]))
+        return any(map(data.is_reached_by, job.step_code))
 
     def _on_all(self, method: Callable[..., T], *arguments: Any) -> T:
         return self._replay.rank_zero.call_on_all(method, *arguments)

@@ -14,10 +14,9 @@ from torch.utils.data import DataLoader
 from thalweg.core import models
 from thalweg.core.checks import check_bool
 from thalweg.core.notices import warn
-from thalweg.core.objective import Loss
+from thalweg.core.objective import Losses
 from thalweg.core.probes import Probe, checked_probes
 from thalweg.core.seeding import has_drawn_unseeded
-from thalweg.data.eval_data import Data
 from thalweg.data.indexed import IndexedSource
 from thalweg.engine.recipe import Recipe, require_recipe
 from thalweg.engine.strategies.selection import check_shardable
@@ -31,6 +30,8 @@ from thalweg.runs.record import FILE, Record, factory_name
 from thalweg.runs.run import Run, RunSource
 from thalweg.runs.snapshots import Snapshots
 from thalweg.runs.trackers.mirror import catch_up, checked_trackers, mirroring
+from thalweg.training.callback_identity import callback_parts
+from thalweg.training.callbacks import checked_callbacks
 from thalweg.training.checkpoint_schedule import CheckpointSchedule
 from thalweg.training.description import describe, may_have_format_1_run
 from thalweg.training.job import Job
@@ -39,17 +40,19 @@ from thalweg.training.observers import Observers
 from thalweg.training.options import FitOptions, Hook, check_labels, checked_hooks, chosen_run
 from thalweg.training.run_search import RunSearch
 from thalweg.training.trainer import Trainer
+from thalweg.training.validation import Val
 
 _FILE_SYSTEM_DELAY = 30.0  # seconds for a network file system to show what another machine made
 
 
 def fit(
     model: models.ModelSource,
-    loss: Loss,
+    loss: Losses,
     train: DataLoader[Any],
     recipe: Recipe,
     *,
-    val: Data | None = None,
+    val: Val | None = None,
+    val_every: int | None = None,
     root: str | os.PathLike[str] = "runs",
     name: str | None = None,
     config: Mapping[str, Any] | None = None,
@@ -62,6 +65,7 @@ def fit(
     histograms: int = 20,
     probes: Iterable[Probe] = (),
     hooks: Iterable[Hook] = (),
+    callbacks: Iterable[object] = (),
     trackers: Sequence[object] = (),
     progress: bool = True,
 ) -> Run:
@@ -75,7 +79,11 @@ def fit(
         model: A module, trained in place, or a factory of one, called under the recipe's seed.
         loss: `loss(model, batch)`, which returns the batch's mean loss or a dict with "loss",
             further metrics and perhaps "weight". Or a loss's name, or None to ask the model.
-        val: Evaluated after each epoch and at the end.
+            One with a parameter `step` gets the step's number, from 1. A dict of losses, by
+            the name of the child that each trains, updates those children in turn.
+        val: A DataLoader or a list of batches, or a dict of such by name. It is evaluated after
+            each epoch and at the end.
+        val_every: Evaluate it after each so many steps, in place of each epoch.
         root: The folder that holds the runs.
         name: Starts the run's id, in place of the name of the model's class or factory.
         config: Your own hyper-parameters: stored, shown, and part of the job's identity.
@@ -99,6 +107,9 @@ def fit(
             the process that passes them: here alone, or under torchrun on every rank. One that
             can change the model, the loss or the data belongs to the job, and is also called
             when steps are made again to check a run.
+        callbacks: Objects with `after_step(state)` or `after_validation(state)`, which may change
+            the model or call `state.stop()`. They belong to the job, run on every rank, and are
+            checkpointed if they have `state_dict` and `load_state_dict`.
         trackers: Mirrors of the run's folder, from `tw.trackers`.
         progress: Show a bar on a terminal, and plain lines elsewhere.
 
@@ -134,8 +145,9 @@ def fit(
         is_instance=isinstance(model, nn.Module),
         is_unseeded=has_drawn_unseeded(),
     )
-    module = models.build(model, recipe.seed)
-    job = partial(Job, module, loss, train, recipe, val, shard=shard, deterministic=deterministic)
+    settings: dict[str, Any] = {"shard": shard, "deterministic": deterministic}
+    settings |= {"val_every": val_every, "callbacks": checked_callbacks(callbacks)}
+    job = partial(Job, models.build(model, recipe.seed), loss, train, recipe, val, **settings)
     others = partial(_fit_on_rank, job, recipe, options.for_other_ranks())
     return launch(_for_all_ranks(devices), partial(_fit_on_rank, job, recipe, options), others)
 
@@ -148,7 +160,7 @@ def _fit_on_rank(
     job = make_job(ranks, format_1=format_1)
     with job.running(), single_process(), ExitStack() as held:
         observers = Observers(job, options.snapshots, options.histograms, options.probes)
-        described = describe(job, options)
+        described = describe(job, options, held.enter_context(callback_parts(job)))
         _compare_ranks(job, described.record, options.is_copy)
         loop = Loop(job)
         search = RunSearch(job, loop, described, options)

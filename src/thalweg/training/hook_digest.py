@@ -1,8 +1,8 @@
-"""Digesting a hook's code and settings, without what it logs to."""
+"""Digesting the code and settings of a hook or a callback, without what it logs to."""
 
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import pairwise
 from types import FunctionType, GeneratorType
 from typing import Any
@@ -13,10 +13,14 @@ from thalweg.core.fingerprint.holders import is_leaf
 from thalweg.core.fingerprint.origin import is_library_module, is_users_function
 from thalweg.core.fingerprint.stamps import is_stamp
 from thalweg.training.job import Job
+from thalweg.training.user_state import UserState
 
 # Objects of any other library are taken for clients and writers, whose state differs at each start.
 _VALUES = {"builtins", "types", "collections", "functools", "itertools", "argparse", "pathlib"}
 _VALUES |= {"enum", "decimal", "fractions", "re", "random", "torch", "numpy", "scipy", "thalweg"}
+# Stored digests of hooks leave these libraries' objects out, so they count in callbacks alone.
+_MORE_VALUES = {"PIL", "pandas", "peft", "sklearn", "timm", "tokenizers", "torch_geometric"}
+_MORE_VALUES |= {"torchmetrics", "torchvision", "transformers"}
 
 
 def hook_digests(job: Job) -> list[str]:
@@ -26,6 +30,24 @@ def hook_digests(job: Job) -> list[str]:
         return []
     known, holders = job.identity.known(), job.user_state().holders()
     return [_digest(hook, known, holders) for hook in hooks]
+
+
+def callback_digest(callback: Any, name: str, job: Job) -> str:
+    """Digest a callback. Time stamps do not count, nor lists that it only appends to."""
+    known = job.identity.known()
+    reached = found_in(callback, object, known=known)
+    functions = [*filter(is_users_function, reached)]
+    outputs = [value for value in reached if _is_client(value, _VALUES | _MORE_VALUES)]
+    outputs += [*_only_appended_to(functions), *_attributes_only_appended_to(callback, functions)]
+    left_out = {id(value): type(value).__name__ for value in outputs if value is not callback}
+    return fingerprint(callback, name, known=left_out | known, ignoring=is_stamp).steady
+
+
+def values_read_by(callback: Any, job: Job) -> list[dict[str, Any]]:
+    """Return the attributes of the job's objects that a callback names. Only it may read them."""
+    reached = found_in(callback, object, known=job.identity.known())
+    holders = UserState(job.identity.objects.values()).holders()
+    return _read_from(holders, filter(is_users_function, reached))
 
 
 def _digest(hook: Any, known: Mapping[int, str], holders: Iterable[Any]) -> str:
@@ -39,8 +61,7 @@ def _digest(hook: Any, known: Mapping[int, str], holders: Iterable[Any]) -> str:
     functions = [*filter(is_users_function, reached)]
     outputs = [*filter(_is_client, reached), *_only_appended_to(functions)]
     left_out = {id(value): type(value).__name__ for value in outputs if value is not hook}
-    names = {name for function in functions for name in code.mentions(function)}
-    read = [{k: v for k, v in vars(h).items() if k in names and is_leaf(v)} for h in holders]
+    read = _read_from(holders, functions)
     try:
         found = fingerprint((hook, read), "hook", known=left_out | dict(known), ignoring=is_stamp)
     except UnfingerprintableError:
@@ -48,9 +69,14 @@ def _digest(hook: Any, known: Mapping[int, str], holders: Iterable[Any]) -> str:
     return found.steady
 
 
-def _is_client(value: Any) -> bool:
+def _read_from(holders: Iterable[Any], functions: Iterable[FunctionType]) -> list[dict[str, Any]]:
+    names = {name for function in functions for name in code.mentions(function)}
+    return [{k: v for k, v in vars(h).items() if k in names and is_leaf(v)} for h in holders]
+
+
+def _is_client(value: Any, libraries_of_values: Container[str] = _VALUES) -> bool:
     module = type(value).__module__
-    is_foreign = is_library_module(module) and module.partition(".")[0] not in _VALUES
+    is_foreign = is_library_module(module) and module.partition(".")[0] not in libraries_of_values
     return is_foreign or isinstance(value, GeneratorType)
 
 
@@ -66,3 +92,14 @@ def _only_appended_to(functions: Iterable[FunctionType]) -> Iterator[list[Any]]:
                 lists[id(value)] = value
                 uses[id(value)].add(following.argval)
     return (lists[key] for key, own in uses.items() if own == {"append"})
+
+
+def _attributes_only_appended_to(owner: Any, functions: Iterable[FunctionType]) -> Iterator[Any]:
+    """Yield the logs among an object's attributes. One in its `state_dict` is state instead."""
+    uses: dict[str, set[object]] = defaultdict(set)
+    for function in functions:
+        for load, following in pairwise(code.all_instructions(function)):
+            if load.opname == "LOAD_ATTR":
+                uses[load.argval].add(following.argval)
+    attributes = getattr(owner, "__dict__", {})
+    return (v for name, v in attributes.items() if type(v) is list and uses[name] == {"append"})

@@ -2,52 +2,55 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import (
     AbstractContextManager,
     ExitStack,
-    closing,
     contextmanager,
     nullcontext,
     suppress,
 )
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from thalweg.core import models, modes
 from thalweg.core.access_log import Access, AccessLog
-from thalweg.core.batches import to_device
+from thalweg.core.batches import clone, cpu_copy, to_device
+from thalweg.core.checks import unknown
 from thalweg.core.fingerprint import UnfingerprintableError, generators_in
 from thalweg.core.losses import LOSSES
 from thalweg.core.notices import logger
-from thalweg.core.objective import Loss, Objective
+from thalweg.core.objective import Losses, Objective, note_step, step_of
 from thalweg.core.seeding import RNGState
 from thalweg.core.torch_compat import BatchNorm
 from thalweg.data.batch_source import Watch
-from thalweg.data.eval_data import Data, EvalData
 from thalweg.data.selection import batch_source_for
 from thalweg.engine.determinism import Determinism
 from thalweg.engine.queued import QueuedEngine
-from thalweg.engine.recipe import Recipe
+from thalweg.engine.recipe import Recipe, follows_validation
 from thalweg.engine.result import StepResult
 from thalweg.engine.state import Restore, in_turn
 from thalweg.engine.strategies.sharded_model import ShardedModel
+from thalweg.optim.plateau import Plateau
 from thalweg.parallel import devices
 from thalweg.parallel.context import DistContext
 from thalweg.parallel.rank_zero import RankZero
 from thalweg.runs import identity
-from thalweg.runs.directory import RunDirectory
+from thalweg.runs.directory import CALLBACKS, EMA, RunDirectory
 from thalweg.runs.identity import DATA_PARTS
 from thalweg.runs.inputs import Reader
 from thalweg.training.best_tracker import BestTracker
+from thalweg.training.callbacks import Callbacks, places
 from thalweg.training.evaluation import Evaluator
 from thalweg.training.unstored_state import UnstoredState
 from thalweg.training.user_state import UserState
+from thalweg.training.validation import Val, ValidationSets
 
 _BACKUP_BYTES = 2**30
 _HOW_LOSSES_ARE_CALLED = (
@@ -67,7 +70,8 @@ class Job:
         rank_zero: For what rank 0 does on behalf of all.
         format_1_identity: For finding a run without evidence, if `format_1` asks for it.
         hooks: Those of the user's hooks that can change the job, and so belong to it.
-        step_log: Observes the model, the loss and those hooks.
+        follows_val: Validation can change the weights, and so belongs to the job.
+        step_log: Observes the model, the loss, the callbacks and those hooks.
     """
 
     engine: QueuedEngine
@@ -77,14 +81,16 @@ class Job:
     def __init__(
         self,
         model: nn.Module,
-        loss: Loss,
+        loss: Losses,
         train: Any,
         recipe: Recipe,
-        val: Data | None,
+        val: Val | None,
         ranks: DistContext,
         *,
         shard: bool,
         deterministic: bool,
+        val_every: int | None = None,
+        callbacks: Sequence[Any] = (),
         format_1: bool = False,
     ) -> None:
         self.model, self.recipe, self.ranks = model, recipe, ranks
@@ -97,25 +103,25 @@ class Job:
             logger.info("There is one device, so shard=True has nothing to divide.")
         if not self._will_shard and self.device != models.device_of(model):
             model.to(self.device)
-        self.objective = Objective(loss, "validate")
+        self.objective = Objective(loss, "validate", several=True)
         # BatchNorm cannot train on one sample.
         normalises = any(isinstance(module, BatchNorm) for module in model.modules())
         least = 2 if normalises and not recipe.sync_batch_norm else 1
         self.source = batch_source_for(
             train, seed=recipe.seed, name="train", ranks=ranks, least=least, observe=True
         )
-        self._val = None if val is None else EvalData(val, name="val", ranks=ranks, observe=True)
-        if self._val is not None:
-            self._val.warn_of_dropped_samples()
-        if isinstance(loss, nn.Module):
-            loss.to(self.device)
+        self.val = ValidationSets(val, val_every, train, ranks)
+        self.callbacks = Callbacks(callbacks, model, ranks)
+        for own in self.objective.losses.values():
+            if isinstance(own, nn.Module):
+                own.to(self.device)
         self.aux_modules = self.objective.aux_modules(model)
         self.rng = RNGState(self.device, generators_in((model, self.objective.loss)))
         self.best_tracker = BestTracker(recipe)
         self.val_key: str | None = None
-        self.follows_val = bool(recipe.early_stopping or recipe.keep_best)
-        objects = model, LOSSES.with_code(self.objective.loss), train
-        steering = val if self.follows_val else None
+        self.follows_val = follows_validation(recipe) or self.callbacks.follow_validation
+        objects = model, _with_code(self.objective.loss), train
+        steering = self.val.data if self.follows_val else None
         self.identity = identity.Objects(*objects, steering)
         self.format_1_identity = (
             identity.Objects(*objects, steering, format_1=True) if format_1 else None
@@ -123,6 +129,17 @@ class Job:
         self.hooks: list[Callable[[StepResult], object]] = []
         self.step_log = AccessLog(libraries=False)
         self._step_accesses: dict[Access, None] = {}
+
+    @property
+    def step_code(self) -> list[Any]:
+        """The user's objects, besides the model, that run in or between the steps."""
+        return [self.objective.loss, *self.hooks, *self.callbacks.members]
+
+    @property
+    def plateau(self) -> Plateau | None:
+        """The schedule, if it follows validation."""
+        schedule = self.engine.schedule
+        return schedule if isinstance(schedule, Plateau) else None
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -137,46 +154,47 @@ class Job:
                 stack.callback(self.format_1_identity.record_mutations)
             stack.callback(self.source.rewind)
             stack.callback(self.source.close)
-            if self._val is not None:
-                stack.callback(self._val.close)
+            stack.callback(self.val.close)
             stack.enter_context(models.keeping_buffers(self.aux_modules))
 
             if any(map(nn.parameter.is_lazy, [*self.model.parameters(), *self.model.buffers()])):
                 with modes.evaluating(self.model):  # to give lazy layers their shapes
                     batch = to_device(self.source.first(), models.device_of(self.model))
                     self.rng.seed(self.recipe.seed, "evaluation", 0)
-                    self.objective(self.model, batch)
+                    for child in self.objective.children or [""]:
+                        self.objective.child, self.objective.step = child, 1
+                        self.objective(self.model, clone(batch))
             self.identity.digest_data()
             if self.format_1_identity:
                 with suppress(UnfingerprintableError):  # then that release has refused the job
                     self.format_1_identity.digest_data()
             self.source.resolve_sharding()
             self._build_engine()
-            self.unstored = UnstoredState(self.objective.loss, self.source.loader.dataset)
+            self.unstored = UnstoredState(
+                self.objective.losses.values(),
+                self.source.loader.dataset,
+                places(self.callbacks.members),
+            )
             yield
 
     def digest_val(self) -> list[str]:
         """Set `val_key`, and return the files whose content it leaves out."""
-        if self._val is None:
+        if not self.val:
             return []
-        self.val_key, mapped = self.rank_zero.run(partial(self.identity.key_of, self._val.data))
+        self.val_key, mapped = self.rank_zero.run(partial(self.identity.key_of, self.val.data))
         return mapped
 
     def try_first_batches(self) -> dict[str, str]:
         """Try the loss on the first batch of each loader, and return what `measure_start` does."""
         try:
             start, metrics = self.measure_start(), {}
-            if self._val is not None:
-                with (
-                    self._uncounted(),
-                    closing(iter(self._val)) as batches,
-                    self.engine.preserved(),
-                ):
-                    metrics = self._evaluate([next(batches)])
+            if self.val:
+                with self._uncounted(), self.engine.preserved():
+                    metrics = self._scores(iter, step=1, most_batches=1)
         except Exception as error:
             error.add_note(_HOW_LOSSES_ARE_CALLED)
             raise
-        self.best_tracker.check(metrics)
+        self._check_followed(metrics)
         return start
 
     def measure_start(self) -> dict[str, str]:
@@ -197,22 +215,29 @@ class Job:
 
     def validate(self, watch: Watch = iter) -> dict[str, float]:
         """Return the "val/" metrics; none if there is no `val`."""
-        if self._val is None:
+        if not self.val:
             return {}
+        with self.step_log if self.follows_val else nullcontext(), self.engine.validating():
+            return self._scores(watch, step=step_of(self.model))
+
+    @contextmanager
+    def between_steps(self, event: str) -> Iterator[None]:
+        """Enclose the callbacks. All ranks give them the whole model, and the same seed."""
         with (
-            self.step_log if self.follows_val else nullcontext(),
-            closing(self._val.read(watch)) as batches,
-            self.engine.validating(),
+            self.shards.editing() if self.shards else nullcontext(),
+            self.source.rng.preserved(),
+            self.rng.seeded(self.recipe.seed, event, self.engine.steps),
+            self.step_log,
         ):
-            return self._evaluate(batches)
+            yield
 
     def objects_of(self, reader: Reader) -> tuple[list[Any], dict[int, str]]:
         """Return the user's objects behind a reader of inputs, and those not to enter."""
         if reader == "val":
-            return [] if self._val is None else [self._val.data], {}
+            return [self.val.data] if self.val else [], {}
         is_data = reader == "data"
         own = [v for part, v in self.identity.objects.items() if (part in DATA_PARTS) == is_data]
-        own += [self.source.loader.worker_init_fn] if is_data else self.hooks
+        own += [self.source.loader.worker_init_fn] if is_data else self.step_code[1:]
         roots = {id(value) for value in own}
         return own, {key: label for key, label in self.identity.known().items() if key not in roots}
 
@@ -222,23 +247,23 @@ class Job:
 
     def user_state(self) -> UserState:
         """Find the Python state that the job's code can change."""
-        return UserState([*self.identity.objects.values(), *self.hooks])
+        return UserState([*self.identity.objects.values(), *self.step_code])
 
     def back_up_variables(self, *, for_steps: bool = False) -> Restore:
         """Return a function that puts the `user_state` back. Steps may write to large tensors."""
         skip = self._engines_tensors()
         restores = [self.user_state().backup(skip=skip)]
         if for_steps:
-            of_steps = UserState([self.objective.loss, *self.hooks])
+            of_steps = UserState(self.step_code)
             restores.insert(0, of_steps.backup(_BACKUP_BYTES, skip=skip))
         return in_turn(restores)
 
     def accesses(self, *, clear: bool = False) -> dict[Reader, list[Access]]:
         """Return what has been observed since it was last cleared."""
         self._step_accesses |= dict.fromkeys(self.step_log.take())
-        of_val = self._val.observed.accesses if self._val else {}
-        tables = self.source.observed.accesses, self._step_accesses, of_val
-        data, step, val = map(list, tables)
+        tables = self.source.observed.accesses, self._step_accesses, *self.val.accesses()
+        data, step, *of_sets = map(list, tables)
+        val = [*chain(*of_sets)]
         for table in tables if clear else ():
             table.clear()
         if self.follows_val:
@@ -250,17 +275,42 @@ class Job:
         if self.shards:
             self.shards.collect(gradients=gradients)
 
-    def take_result(self) -> None:
-        """Put the last weights into `model`, or the best if the recipe keeps those."""
+    def copy_weights(self) -> dict[str, Any]:
+        """Copy the "weights" that validation scores, and any "ema", which holds only averages."""
+        copies = {"ema": self._averages()} if self.engine.average else {}
+        with self.engine.all_optimizers.evaluating():
+            self.collect()
+            return copies | {"weights": cpu_copy(models.weights_of(self.model))}
+
+    def take_result(self) -> dict[str, Any]:
+        """Put the last weights into `model`, or else the best, and return the further results."""
+        best, results = self.best_tracker.best, {}
+        self.engine.all_optimizers.switch_to_eval()
         self.collect()
-        if best := self.best_tracker.best:
+        if best:
             models.load_weights(self.model, best["weights"], own=True)
+            note_step(self.model, best["step"])
+        if self.engine.average:
+            results[EMA] = best["ema"] if best else self._averages()
+        if states := self.callbacks.states.state_dict():
+            results[CALLBACKS] = states
+        return results
 
     def load_result(self, run: Path) -> None:
-        """Take over the weights of a finished run."""
-        RunDirectory(run).load_weights(self.model, own=True)
+        """Take over the weights of a finished run, with their average and the callbacks' states."""
+        directory, average = RunDirectory(run), self.engine.average
+        directory.load_weights(self.model, own=True)
         if self.shards:
             self.shards.distribute()
+        if average:
+            rows = self.shards.own_rows if self.shards else lambda whole: whole
+            average.load_state_dict({n: rows(t) for n, t in directory.load_result(EMA).items()})
+        self.callbacks.states.load_state_dict(directory.load_result(CALLBACKS))
+
+    def _averages(self) -> dict[str, Tensor]:
+        """Return a whole copy of each averaged parameter."""
+        own = self.engine.average.state_dict() if self.engine.average else {}
+        return self.shards.joined(own) if self.shards else cpu_copy(own)
 
     def _engines_tensors(self) -> set[int]:
         return {id(tensor) for tensor in (*self.model.parameters(), *self.model.buffers())}
@@ -287,7 +337,39 @@ class Job:
         )
         self._evaluator = Evaluator(model, self.objective, self.ranks)
 
-    def _evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
+    def _scores(
+        self, watch: Watch, *, step: int, most_batches: int | None = None
+    ) -> dict[str, float]:
+        """Score the weights, and then their average, on each validation set."""
+        engine, self.objective.step = self.engine, step
+        scores_of = partial(self.val.scores, self._means, watch, most_batches=most_batches)
+        with engine.all_optimizers.evaluating():
+            scores = scores_of()
+        if engine.average:
+            with engine.average.applied():
+                scores |= scores_of(is_average=True)
+        return scores
+
+    def _means(self, batches: Iterable[Any]) -> dict[str, float]:
         with self.engine.precision:
-            means = self._evaluator.means(batches)
-        return {f"val/{name}": value for name, value in means.items()}
+            return self._evaluator.means(batches)
+
+    def _check_followed(self, metrics: Mapping[str, float]) -> None:
+        """Make sure that validation gives all that waits for it."""
+        for metric in [
+            *self.best_tracker.followed,
+            *([self.plateau.metric] if self.plateau else []),
+        ]:
+            if not metrics:
+                raise ValueError(f"The recipe follows {metric!r}, so fit needs val=.")
+            if metric not in metrics:
+                raise unknown("metric", metric, metrics)
+        if self.callbacks.follow_validation and not self.val:
+            logger.warning("There is no val=, so no callback's after_validation is called.")
+
+
+def _with_code(loss: Losses) -> Any:
+    """Return what a loss's identity covers. That includes the order of a dict's losses."""
+    if isinstance(loss, Mapping):
+        return [(child, LOSSES.with_code(own)) for child, own in loss.items()]
+    return LOSSES.with_code(loss)

@@ -1,7 +1,8 @@
-"""The order of a job's steps and validations, for training and for making steps again."""
+"""The order of a job's steps, validations and callbacks, for training and for making them again."""
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
@@ -13,6 +14,21 @@ from thalweg.runs.step_digests import StepDigests
 from thalweg.training.job import Job
 from thalweg.training.position import Position
 from thalweg.training.step_reader import StepReader
+
+
+@dataclass(frozen=True)
+class EpochEnd:
+    """The epoch's batches, or the recipe's steps, have run out."""
+
+
+@dataclass(frozen=True)
+class ValidationDue:
+    """The caller may now call `Loop.validate`, and must if validation steers the run."""
+
+    is_last: bool
+
+
+Event = StepResult | EpochEnd | ValidationDue
 
 
 class Loop:
@@ -37,17 +53,14 @@ class Loop:
         register("stream", self.reader, own)
         register("stream_anchors", self.reader.anchors, own)
         register("dataset_changed", Attribute(job.unstored, "has_dataset_changed"), Scope.OPTIONAL)
+        job.callbacks.register(job.engine.state)
 
     @property
-    def is_in_last_epoch(self) -> bool:
-        recipe = self._job.recipe
-        return self.at.epoch + 1 == recipe.epochs or self._job.engine.steps == recipe.steps
-
-    @property
-    def needs_validation(self) -> bool:
-        """Whether the epoch that has just ended has yet to be validated."""
-        is_outdated = self.is_in_last_epoch and self.at.validated_on != self._job.val_key
-        return self.at.validated_step < self._job.engine.steps or is_outdated
+    def stop_reason(self) -> str | None:
+        """Why the run ends before its recipe says, if it does."""
+        if self._job.best_tracker.has_run_out_of_patience:
+            return "validation no longer improves"
+        return "a callback has asked for that" if self._job.callbacks.has_stopped else None
 
     def load(self, checkpoints: Checkpoints, step: int) -> None:
         """Go to the state after this step."""
@@ -58,26 +71,61 @@ class Loop:
             state = job.engine.state.map_rows(job.shards.own_rows, state)
         job.engine.state.load_state_dict(state)
 
-    def epochs(self) -> Iterator[int]:
-        """Yield each remaining epoch, counted from 1. The caller makes its steps and validates."""
-        while not self._job.best_tracker.has_run_out_of_patience:
-            yield self.at.epoch + 1
-            if self.is_in_last_epoch:
-                return
-            self.at.epoch, self.at.batch = self.at.epoch + 1, 0
-
-    def steps(
+    def run(
         self,
         watch: Watch = iter,
         *,
         wait_after: Callable[[int], bool],
         before_step: Callable[[int], object] = int,
-    ) -> Generator[StepResult]:
-        """Make the steps that are left in this epoch.
+    ) -> Generator[Event]:
+        """Make the steps that are left, and yield each one's result after its callbacks.
 
         Args:
             wait_after: Tells the steps after which the caller looks at the model.
         """
+        job = self._job
+
+        def needs_weights(step: int) -> bool:
+            return job.callbacks.follow_steps or job.val.is_due(step) or wait_after(step)
+
+        yield from self._validation(job.val.is_due(job.engine.steps))  # its checkpoint precedes it
+        while not self.stop_reason:
+            with closing(self._rest_of_epoch(watch, needs_weights, before_step)) as results:
+                while not self.stop_reason and (result := next(results, None)):
+                    job.callbacks.after_step(result, job.between_steps)
+                    yield result
+                    yield from self._validation(job.val.is_due(result.step))
+            if self.stop_reason:
+                break
+            yield EpochEnd()
+            if self.at.epoch + 1 == job.recipe.epochs or job.engine.steps == job.recipe.steps:
+                break
+            yield from self._validation(job.val.every is None)
+            if not self.stop_reason:
+                self.at.epoch, self.at.batch = self.at.epoch + 1, 0
+        if self.at.validated_step < job.engine.steps or self.at.validated_on != job.val_key:
+            yield ValidationDue(is_last=True)
+
+    def validate(self, watch: Watch = iter) -> dict[str, float]:
+        """Return the "val/" metrics, and let them steer the run."""
+        job, step = self._job, self._job.engine.steps
+        metrics, is_first_time = job.validate(watch), self.at.validated_step < step
+        self.at.validated_step, self.at.validated_on = step, job.val_key
+        if is_first_time:
+            job.best_tracker.observe(step, metrics, job.copy_weights)
+            if plateau := job.plateau:
+                plateau.step(metrics[plateau.metric])
+            job.callbacks.after_validation(metrics, job.between_steps)
+        return metrics
+
+    def _validation(self, is_wanted: bool) -> Iterator[ValidationDue]:
+        steps = self._job.engine.steps
+        if is_wanted and self.at.validated_step < steps:
+            yield ValidationDue(is_last=steps == self._job.planned_steps)
+
+    def _rest_of_epoch(
+        self, watch: Watch, wait_after: Callable[[int], bool], before_step: Callable[[int], object]
+    ) -> Generator[StepResult]:
         with (
             closing(self._batches(watch, before_step)) as batches,
             closing(self._job.engine.run(batches, wait_after)) as results,
@@ -90,16 +138,6 @@ class Loop:
                 self.first_batch = self.at.batch
                 self.digests = StepDigests.of(self.reader.finish_step(), result)
                 yield result
-
-    def validate(self, watch: Watch = iter) -> dict[str, float]:
-        """Return the "val/" metrics, and let them steer the run."""
-        job, step = self._job, self._job.engine.steps
-        metrics = job.validate(watch)
-        self.at.validated_step, self.at.validated_on = step, job.val_key
-        if job.recipe.keep_best:
-            job.collect()
-        job.best_tracker.observe(step, metrics, job.model)
-        return metrics
 
     def _batches(self, watch: Watch, before_step: Callable[[int], object]) -> Generator[list[Any]]:
         """Yield each step's batches, until the epoch or the recipe's steps run out."""

@@ -11,7 +11,7 @@ from thalweg.core.units import format_seconds
 from thalweg.engine.result import Overflow, StepResult
 
 _BAR_SECONDS, _LINE_SECONDS = 0.1, 30.0
-_FIRST_EPOCHS = 20  # each get a line; later ones, which may be a step long, at most one a second
+_FIRST_LINES = 20  # of validations. Later ones, which may be a step apart, get at most one a second
 _FIRST_SKIPS = 3
 
 
@@ -25,9 +25,9 @@ class Progress:
         self._bar = _Bar(first, total) if shown and sys.stderr.isatty() else None
         self._started = self._summarised = time.monotonic()
         self._refreshed = -math.inf if self._bar else self._started
-        self._recent, self._epoch = _Mean(), _Mean()
+        self._recent, self._interval = _Mean(), _Mean()
         self._step, self._lr = first, math.nan
-        self._skips = 0
+        self._skips = self._lines = 0
 
     def __enter__(self) -> Self:
         if self._bar:
@@ -61,7 +61,7 @@ class Progress:
                 logger.info(f"Skipped step {result.step}, which went non-finite in {place}.")
         elif not result.skipped:
             self._recent.add(result.loss)
-            self._epoch.add(result.loss)
+            self._interval.add(result.loss)
         pause = _BAR_SECONDS if self._bar else _LINE_SECONDS
         if self._shown and time.monotonic() - self._refreshed >= pause:
             self._refreshed = time.monotonic()
@@ -71,10 +71,11 @@ class Progress:
             else:
                 self._print(epoch, status)
 
-    def epoch(self, epoch: int, val: Mapping[str, float], *, last: bool) -> None:
-        """Print an epoch's mean loss and its validation."""
-        now, loss = time.monotonic(), self._epoch.take()
-        if self._shown and (last or epoch <= _FIRST_EPOCHS or now - self._summarised >= 1):
+    def validation(self, epoch: int, val: Mapping[str, float], *, last: bool) -> None:
+        """Print a validation's metrics, if any, with the mean loss since the one before."""
+        now, loss = time.monotonic(), self._interval.take()
+        self._lines += 1
+        if self._shown and (last or self._lines <= _FIRST_LINES or now - self._summarised >= 1):
             self._summarised = now
             self._refreshed = self._refreshed if self._bar else now
             metrics = "".join(f"  {name} {value:.4g}" for name, value in val.items())

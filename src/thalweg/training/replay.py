@@ -13,6 +13,7 @@ from typing import Any
 from thalweg.core.batches import cpu_copy
 from thalweg.core.fingerprint import fingerprint
 from thalweg.data.observation import UNKNOWN
+from thalweg.engine.result import StepResult
 from thalweg.engine.state import Restore
 from thalweg.parallel.rank_zero import RankZero
 from thalweg.runs import identity
@@ -20,7 +21,7 @@ from thalweg.runs.directory import RunDirectory
 from thalweg.runs.record import Record
 from thalweg.runs.step_digests import digests_of, read_digests
 from thalweg.training.job import Job
-from thalweg.training.loop import Loop
+from thalweg.training.loop import Loop, ValidationDue
 from thalweg.training.step_reader import groups_of
 from thalweg.training.user_state import UserState
 
@@ -133,19 +134,18 @@ class Replay:
         # Not the batches: they may hold things, such as paths, that reach no weight.
         columns = slice(1, 3 if is_result else 2)
         recorded = iter(read_digests(directory.digests, start + 1, end)[:, columns].tolist())
-        for _ in loop.epochs():
-            steps = loop.steps(wait_after=lambda step: step == end or bool(job.hooks))
-            with closing(steps):
-                for result in steps:
+        with closing(loop.run(wait_after=lambda step: step == end or bool(job.hooks))) as events:
+            for event in events:
+                if isinstance(event, ValidationDue) and job.follows_val:
+                    loop.validate()
+                elif isinstance(event, StepResult):
                     if not job.ranks.broadcast([*loop.digests][columns] == next(recorded, None)):
-                        return result.step
+                        return event.step
                     with job.step_log:
                         for hook in job.hooks:
-                            hook(result)
-                    if result.step == end and not is_result:
+                            hook(event)
+                    if event.step == end and not is_result:
                         return None
-            if job.follows_val and loop.needs_validation:
-                loop.validate()
         return None if job.engine.steps == end else job.engine.steps + 1
 
     def _has_state_of(self, directory: RunDirectory, step: int) -> bool:
@@ -159,6 +159,7 @@ class Replay:
         present = job.engine.state.state_dict()
         # Rank 0 alone has stored the best weights.
         parts = ["model", "optimizer", "updates", *["steering"] * job.ranks.is_rank_zero]
+        parts += {"ema", "schedule", "callbacks"} & stored.keys() & present.keys()
         return all(_digest(stored[part]) == _digest(present[part]) for part in parts)
 
     def _then_back(

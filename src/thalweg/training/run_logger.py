@@ -13,9 +13,12 @@ from thalweg.parallel import devices
 from thalweg.runs import identity
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.inputs import HASHING_SECONDS
+from thalweg.runs.media import MediaFiles
 from thalweg.runs.metrics import MetricsWriter, read_summary
 from thalweg.runs.record import start_at
 from thalweg.runs.step_digests import DigestWriter
+from thalweg.runs.throughput import ThroughputRecorder
+from thalweg.training.callbacks import train_metrics
 from thalweg.training.claim import Claim
 from thalweg.training.hook_digest import hook_digests
 from thalweg.training.job import Job
@@ -48,6 +51,7 @@ class RunLogger:
             start["changes"] = claimed.changes
         record.starts.append(start)
         record.status, record.error, record.weights = "running", None, None
+        record.stop_reason, record.results, record.val_every = None, {}, job.val.every
         record.write(directory.path)
         self.note_nondeterminism()
 
@@ -56,21 +60,24 @@ class RunLogger:
         directory.checkpoints.truncate(step)
         self._metrics = MetricsWriter(directory.metrics, at.metrics_size)
         self._digests = DigestWriter(directory.digests, step)
+        job.callbacks.media = MediaFiles(directory.path)
+        job.callbacks.media.truncate(step)
+        self.throughput = ThroughputRecorder(directory.path, step, job.device)
         self._inputs = claimed.inputs
         self._inputs.save(directory.inputs)
 
     def log_step(self, result: StepResult) -> None:
         """Append the row and the digests of the step that the loop has just made."""
         self._digests.append(self._loop.digests)
+        self.throughput.add(result.step, result.weight)
         row: dict[str, Any] = {
             "step": result.step,
             "epoch": self._at.epoch + 1,
             "seconds": round(time.monotonic() - self._origin, 4),
             "lr": result.lr,
             "grad_norm": result.grad_norm,
-            "train/loss": result.loss,
         }
-        row |= {f"train/{name}": value for name, value in result.metrics.items()}
+        row |= train_metrics(result) | {f"lr/{name}": lr for name, lr in result.group_lrs.items()}
         if self._job.engine.scaler.is_enabled():
             row["loss_scale"] = result.loss_scale
         if result.skipped:
@@ -94,9 +101,10 @@ class RunLogger:
     def close(self) -> None:
         self._metrics.close()
         self._digests.close()
+        self.throughput.close()
 
-    def finish(self) -> None:
-        """Store the result, which is in the job's model."""
+    def finish(self, results: Mapping[str, Any]) -> None:
+        """Store the weights, which are in the job's model, and these further results."""
         job, record, directory = self._job, self._record, self._directory
         files.sync(directory.metrics)
         record.summary, record.best_step = read_summary(directory.metrics), None
@@ -105,6 +113,8 @@ class RunLogger:
         if best := job.best_tracker.best:
             record.summary |= best["metrics"]
             record.best_step = best["step"]
+        record.stop_reason = self._loop.stop_reason
+        record.results = {name: directory.save_result(name, own) for name, own in results.items()}
         record.weights = directory.save_weights(job.model)
         patience = HASHING_SECONDS + _HASHING_SHARE * self._at.seconds
         size = self._inputs.close(directory.inputs, patience)

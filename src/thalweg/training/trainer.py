@@ -1,8 +1,9 @@
 """Training a job, with all that is written and shown on the way."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 from thalweg.core import files
 from thalweg.core.notices import logger
@@ -16,7 +17,7 @@ from thalweg.runs.writer import BackgroundWriter
 from thalweg.training.checkpointer import Checkpointer
 from thalweg.training.claim import Claim
 from thalweg.training.job import Job
-from thalweg.training.loop import Loop
+from thalweg.training.loop import EpochEnd, Loop, ValidationDue
 from thalweg.training.observers import Observers
 from thalweg.training.options import FitOptions
 from thalweg.training.progress import Progress
@@ -57,6 +58,9 @@ class Trainer:
         )
         self._checkpointer.resume(loop)
         self.first_step = job.engine.steps
+        evidence = claimed and claimed.record.evidence
+        if job.ranks.broadcast(bool(evidence and evidence.since == self.first_step)):
+            job.callbacks.has_stopped = False  # another job was told to go on from here
         rebuild_dataset_state(job, at, directory.digests)
         loop.reader.next_digest = job.rank_zero.run(
             lambda: digests_of(directory.digests, self.first_step + 1).batches
@@ -74,7 +78,7 @@ class Trainer:
         """Train to the end, or to the step at which a signal arrives."""
         with DeferredSignals() as signals, self._recording(), self._progress:
             try:
-                self._train_epochs(signals.watch)
+                self._run(signals.watch)
             except StopRequested:
                 step = self._job.engine.steps
                 logger.info(f"Saving step {step} and stopping. Start the job again to go on.")
@@ -85,23 +89,35 @@ class Trainer:
             self._checkpointer.save()
             self._observers.finish()
 
-    def _train_epochs(self, watch: Watch) -> None:
-        loop, engine = self._loop, self._job.engine
-        for epoch in loop.epochs():
-            before_step = self._observers.before_step
-            steps = loop.steps(watch, wait_after=self._needs_weights, before_step=before_step)
-            with closing(steps):
-                for result in steps:
-                    self._after_step(epoch, result)
-            self._observers.after_epoch(epoch)
-            if loop.needs_validation:
-                metrics = loop.validate(watch)
-                if metrics and self._run_logger:
-                    self._run_logger.append({"step": engine.steps} | metrics)
-                self._progress.epoch(epoch, metrics, last=loop.is_in_last_epoch)
-            if loop.is_in_last_epoch:
-                return
-        logger.info(f"Stopping early at step {engine.steps}, since validation no longer improves.")
+    def _run(self, watch: Watch) -> None:
+        loop, run_logger = self._loop, self._run_logger
+        timed: Watch = (
+            (lambda batches: watch(run_logger.throughput.watch(batches))) if run_logger else watch
+        )
+        events = loop.run(
+            timed, wait_after=self._needs_weights, before_step=self._observers.before_step
+        )
+        with closing(events):
+            for event in events:
+                match event:
+                    case StepResult():
+                        self._after_step(self._at.epoch + 1, event)
+                    case EpochEnd():
+                        self._observers.after_epoch(self._at.epoch + 1)
+                    case ValidationDue():
+                        self._validate(watch, is_last=event.is_last)
+        if loop.stop_reason:
+            logger.info(
+                f"Stopping early at step {self._job.engine.steps}, since {loop.stop_reason}."
+            )
+
+    def _validate(self, watch: Watch, *, is_last: bool) -> None:
+        run_logger = self._run_logger
+        with run_logger.throughput.paused() if run_logger else nullcontext():
+            metrics = self._loop.validate(watch)
+        if metrics and run_logger:
+            run_logger.append({"step": self._job.engine.steps} | metrics)
+        self._progress.validation(self._at.epoch + 1, metrics, last=is_last)
 
     def _after_step(self, epoch: int, result: StepResult) -> None:
         job = self._job
@@ -127,8 +143,7 @@ class Trainer:
                 log = run_logger.append if run_logger else None
                 self._observers.start(self._directory, self._writer, log, self._at.epoch + 1)
                 yield
-            job.take_result()
-            job.rank_zero.run(self._finish)
+            job.rank_zero.run(partial(self._finish, job.take_result()))
         except BaseException as error:
             try:
                 if run_logger:
@@ -145,10 +160,10 @@ class Trainer:
         if self._run_logger:
             self._run_logger.note_nondeterminism()
 
-    def _finish(self) -> None:
+    def _finish(self, results: Mapping[str, Any]) -> None:
         assert self._run_logger is not None
         self._observers.save()
-        self._run_logger.finish()
+        self._run_logger.finish(results)
 
 
 def _flush(directory: RunDirectory, observers: Observers, inputs: Inputs) -> None:

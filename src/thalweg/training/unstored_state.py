@@ -1,6 +1,6 @@
-"""Naming state that no checkpoint can hold: the loss's variables and the dataset's attributes."""
+"""Naming state that no checkpoint can hold: a loss's variables, a dataset's attributes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -12,6 +12,8 @@ from thalweg.core.fingerprint.origin import is_library_module
 from thalweg.engine.attributes import mention_unstored
 from thalweg.engine.change_detection import Watched
 
+_FOR_CALLBACKS = "give the callback a state_dict and a load_state_dict"
+
 
 class UnstoredState:
     """Notes their values now. What changes only in a DataLoader's workers is not seen.
@@ -20,8 +22,11 @@ class UnstoredState:
         has_dataset_changed: In this start of the run, or in an earlier one.
     """
 
-    def __init__(self, loss: object, dataset: object) -> None:
-        self._loss, self._dataset = loss, dataset
+    def __init__(
+        self, losses: Iterable[object], dataset: object, callbacks: Iterable[tuple[str, object]]
+    ) -> None:
+        self._losses, self._dataset = [*losses], dataset
+        self._callbacks = {name: one for name, one in callbacks if not hasattr(one, "state_dict")}
         self._at_first = {name: Watched(value) for name, value in self._values()}
         self.has_dataset_changed = False
 
@@ -31,14 +36,17 @@ class UnstoredState:
             if name in self._at_first and self._at_first[name].differs_from(value):
                 del self._at_first[name]
                 self.has_dataset_changed |= name.startswith("dataset.")
-                mention_unstored(name)
+                is_callback = name.startswith("callbacks[")
+                mention_unstored(name, *[_FOR_CALLBACKS] * is_callback)
 
     def _values(self) -> Iterator[tuple[str, Any]]:
-        loss = self._loss
-        if isinstance(loss, FunctionType) and not is_library_module(loss.__module__):
-            yield from ((f"The loss's variable {n}", value) for n, value in reads(loss).items())
-        elif isinstance(loss, MethodType) and not isinstance(loss.__self__, nn.Module):
-            yield from _attributes("loss.__self__", loss.__self__)
+        for loss in self._losses:
+            if isinstance(loss, FunctionType) and not is_library_module(loss.__module__):
+                yield from ((f"The loss's variable {n}", v) for n, v in reads(loss).items())
+            elif isinstance(loss, MethodType) and not isinstance(loss.__self__, nn.Module):
+                yield from _attributes("loss.__self__", loss.__self__)
+        for name, callback in self._callbacks.items():
+            yield from _attributes(name, callback)
         name, dataset = "dataset", self._dataset
         # One with these methods looks after its own state.
         while not hasattr(dataset, "state_dict") and not hasattr(dataset, "set_epoch"):

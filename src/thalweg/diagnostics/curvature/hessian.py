@@ -14,7 +14,7 @@ from thalweg.core import models, modes
 from thalweg.core.backups import keeping_weights
 from thalweg.core.batches import sample_count, to_device
 from thalweg.core.checks import check_int, unknown
-from thalweg.core.objective import Loss, Objective
+from thalweg.core.objective import Loss, Objective, at_step_of
 from thalweg.core.seeding import MAX_SEED, generator_for
 from thalweg.data.eval_data import Data, EvalData, draw_samples
 from thalweg.diagnostics.curvature.double_backward import (
@@ -177,7 +177,7 @@ def hessian_of(
 ) -> Iterator[Hessian]:
     """Yield the Hessian in eval mode, then restore the model's state and the random streams."""
     model = models.unwrap(models.require_module(model))
-    objective = Objective(loss, "validate")
+    objective = Objective(at_step_of(model, loss), "validate")
     seed = check_int("seed", seed, least=0, most=MAX_SEED)
     if count_of(devices) > 1:
         raise ValueError(

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, Wei
 from thalweg.core import batches, dispatch, models, modes
 from thalweg.core.checks import check_int
 from thalweg.core.norms import widened
-from thalweg.core.objective import Loss, Objective
+from thalweg.core.objective import Loss, Objective, at_step_of
 from thalweg.core.seeding import MAX_SEED, generator_for
 from thalweg.data.eval_data import Data, EvalData, draw_samples
 from thalweg.diagnostics.embedding.activation_hook import ActivationHook, NoEmbeddingError
@@ -79,7 +79,7 @@ def features(
     if pool is not None and not callable(pool):
         raise TypeError(f"pool must be a function, such as `lambda x: x.mean(1)`, got {pool!r}.")
     hook = ActivationHook(model, layer)
-    objective = Objective(_first_entry if loss is ... else loss, "validate")
+    objective = Objective(_first_entry if loss is ... else at_step_of(model, loss), "validate")
     objective.weigher.is_pooled = False  # only the forward pass is of use
 
     rows, found = [], []

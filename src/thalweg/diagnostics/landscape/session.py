@@ -15,7 +15,7 @@ from thalweg.core import models, modes, torch_compat
 from thalweg.core.batches import sample_count
 from thalweg.core.fingerprint import DIGEST
 from thalweg.core.notices import logger, warn
-from thalweg.core.objective import Loss, Objective
+from thalweg.core.objective import Loss, Objective, at_step_of
 from thalweg.data.eval_data import Data, draw_samples
 from thalweg.diagnostics.landscape import arrays
 from thalweg.diagnostics.landscape.basis import Basis, Plan, blended_buffers
@@ -59,7 +59,7 @@ class LandscapeSession:
         self.model, self.options = models.require_module(model), options
         if data is None:
             raise TypeError("data is missing. Give a DataLoader or a list of batches.")
-        self.objective = Objective(loss, "validate")
+        self.objective = Objective(at_step_of(self.model, loss), "validate")
         self._data: Any = data
         self.batches: list[Any] = []  # until `run` draws them
         self._ranks = ALONE

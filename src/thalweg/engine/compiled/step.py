@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from thalweg.core import models
 from thalweg.core.notices import logger
@@ -22,21 +22,21 @@ class CompiledStep(Step):
     """Runs the compiled loss, and replays a guarded step as a CUDA graph where it can."""
 
     def __init__(
-        self, strategy: Strategy, components: Components, recipe: Recipe, modules: list[nn.Module]
+        self, strategy: Strategy, components: Components, recipe: Recipe, *others: Any
     ) -> None:
-        super().__init__(strategy, components, recipe, modules)
+        super().__init__(strategy, components, recipe, *others)
         self.compiler = LossCompiler(components.objective)
         components.state.register("compiler", self.compiler, Scope.OPTIONAL)
         self._accumulate = recipe.accumulate
         self._graphed = None
-        if obstacle := _obstacle(strategy, recipe):
+        if obstacle := _obstacle(strategy, components, recipe):
             self.compiler.give_up(f"it does not work with {obstacle}")
         elif models.device_of(strategy.model).type in RECORDERS:
             self._graphed = GraphedStep(strategy, components, self.compiler)
             if not self.can_guard:
                 logger.info(
                     "The step is not replayed as a CUDA graph, which needs one rank, a fused "
-                    "optimizer (sgd, adam or adamw, without lars) and no spike guard."
+                    "optimizer (sgd, adam or adamw, without lars), one loss and no spike guard."
                 )
 
     def gradient(self, batches: Sequence[Any]) -> StepTensors:
@@ -51,9 +51,10 @@ class CompiledStep(Step):
             return super().guarded(batches, lr)
 
 
-def _obstacle(strategy: Strategy, recipe: Recipe) -> str | None:
-    """Name a setting that changes the model's hooks or parameters in the middle of a step."""
+def _obstacle(strategy: Strategy, components: Components, recipe: Recipe) -> str | None:
+    """Name a setting that changes the model's hooks or parameters, or the loss, in a step."""
     settings = {
+        "a loss that takes `step`": components.objective.takes_step,
         "a precision level": isinstance(recipe.precision, Precision),
         "the group scaler": recipe.scaler == "group",
         "grad_freeze": boost_of(recipe).grad_freeze,

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from thalweg.core.objective import Objective
 from thalweg.core.scores import Score
+from thalweg.engine.activation_checkpointing import ActivationCheckpointing
 from thalweg.engine.amp.precision import MixedPrecision
 from thalweg.engine.amp.scalers import Scaler
 from thalweg.engine.optimizers import Optimizers
@@ -32,6 +33,7 @@ class Components:
     scaler: Scaler
     state: StateRegistry
     ranks: DistContext
+    checkpointing: ActivationCheckpointing | None
 
 
 class Strategy(Protocol):
@@ -39,10 +41,12 @@ class Strategy(Protocol):
 
     Attributes:
         model: The module that the loss is given.
+        works_alone: Whether one rank can make passes without the others, and without a trace.
     """
 
     model: nn.Module
     ranks: DistContext
+    works_alone: bool
 
     def forward_backward(self, batches: Sequence[Any], *, wait: bool = True) -> list[Score]:
         """Compute the unscaled mean gradient, and return the scores of all ranks' batches.

@@ -100,6 +100,7 @@ class UserDDP(DDP):
 
     _is_unchecked, _is_syncing = False, False
     _is_new = True
+    works_alone = _may_freeze = False  # unless told otherwise, DDP waits for every gradient
 
     def forward(self, batch: Any) -> Score:
         with nullcontext() if self._is_syncing else self._wrapper.no_sync():

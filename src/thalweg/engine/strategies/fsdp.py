@@ -20,6 +20,8 @@ from thalweg.engine.strategies.single import parameters_behind
 class FSDP(Distributed):
     """Each batch's gradient is averaged at once: keeping it whole would undo the saving."""
 
+    works_alone = False
+
     def __init__(self, shards: ShardedModel, components: Components) -> None:
         super().__init__(shards.computing, components)
         self._shards = shards

@@ -17,6 +17,8 @@ from thalweg.optim.per_example import check_separable, differentiate
 class PerExample(SingleDevice):
     """Accumulates the gradient in the optimizer. Examples count alike, whatever their weight."""
 
+    works_alone = False  # its memory is not that of `backward`
+
     def __init__(self, model: nn.Module, components: Components, optimizer: DPSGD) -> None:
         check_separable(model)
         super().__init__(model, components)

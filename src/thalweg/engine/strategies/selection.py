@@ -69,14 +69,16 @@ def strategy_for(
         strategy = (UserDDP if is_wrapped else DDP)(model, components, nodes)
     if recipe.sync_batch_norm:
         strategy.batch_norm = SyncBatchNorm(strategy.model, nodes.group if nodes else None)
+        strategy.works_alone = False
     return strategy
 
 
 def check_shardable(recipe: Recipe) -> None:
     """Refuse the settings that need a whole tensor, or the model's own layers, in one place."""
     entrywise, boost = (*_ENTRYWISE_NAMES, *_ENTRYWISE_CLASSES), boost_of(recipe)
+    optimizers = filter(None, [recipe.optimizer, *(group.optimizer for group in recipe.groups)])
     asked = {
-        f"optimizer={recipe.optimizer!r}": recipe.optimizer not in entrywise,
+        **{f"optimizer={optimizer!r}": optimizer not in entrywise for optimizer in optimizers},
         "clipping by tensor_norm": isinstance(recipe.clip, Clip) and recipe.clip.by != "value",
         "lars": recipe.lars,
         "boost": boost.less_bn or boost.grad_freeze or boost.adasum or boost.dim_reduce,

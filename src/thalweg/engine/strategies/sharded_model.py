@@ -2,7 +2,8 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -115,11 +116,31 @@ class ShardedModel:
             whole.grad = _joined(local.grad, sharded).to(whole.device) if has_grad else None
         models.load_buffers(self.whole, models.buffers_of(self.local))
 
+    def joined(self, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return whole tensors on the CPU, given each rank's rows under their parameters' names."""
+        sharded = models.every_name_of(self.computing)
+        return {name: _joined(own, sharded[name]).cpu() for name, own in rows.items()}
+
     def distribute(self) -> None:
         """Take over the weights that have been loaded into `whole`."""
         for whole, (local, _) in zip(self.whole.parameters(), self._pairs, strict=True):
             local.data.copy_(self.own_rows(whole.detach()))
         models.load_buffers(self.local, models.buffers_of(self.whole))
+
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        """Let a block read and change `whole`: its weights, modes and plain attributes."""
+        self.collect()
+        _copy_settings(self.computing, self.whole)
+        trainable = [parameter.requires_grad for parameter in self.whole.parameters()]
+        yield
+        if trainable != [parameter.requires_grad for parameter in self.whole.parameters()]:
+            raise ValueError(
+                "With shard=True a callback cannot freeze or unfreeze parameters. To start some "
+                "late, leave them trainable and put them in a Group(..., start=steps)."
+            )
+        self.distribute()
+        _copy_settings(self.whole, self.computing)
 
     def own_rows(self, rows: Any) -> Any:
         """Return this rank's rows of a whole tensor."""
@@ -167,6 +188,12 @@ def _copy(
     for source, target in zip(buffers.modules(), copied.modules(), strict=True):
         torch_compat.share_buffers(source, target)
     return copied
+
+
+def _copy_settings(source: nn.Module, target: nn.Module) -> None:
+    for old, new in zip(source.modules(), target.modules(), strict=True):
+        plain = {k: v for k, v in vars(old).items() if isinstance(v, int | float | str)}
+        vars(new).update({key: value for key, value in plain.items() if not key.startswith("_")})
 
 
 def _blocks(model: nn.Module) -> Iterator[nn.Module]:

@@ -1,7 +1,7 @@
 """The strategy for one device, on which the others build."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +17,9 @@ from thalweg.engine.strategies.base import Components, NoGradientError, Strategy
 class SingleDevice(Strategy):
     """The forward and backward passes, in the recipe's precision and under its loss scale."""
 
+    works_alone = True
+    _may_freeze = True  # switch `requires_grad` off between steps
+
     def __init__(self, model: nn.Module, components: Components) -> None:
         self.model, self.ranks = model, components.ranks
         self._objective, self._state = components.objective, components.state
@@ -24,7 +27,11 @@ class SingleDevice(Strategy):
         self._device = models.device_of(model)
         self._parameters = components.optimizers.parameters
         self._dense_parameters = components.optimizers.dense_parameters
-        self._unfreezing = components.unfreezing
+        self._unfreezing, self._optimizers = components.unfreezing, components.optimizers
+        self._around_passes = [components.checkpointing.applied] if components.checkpointing else []
+        # One child's loss may need a gradient through another's output, as a gradient penalty does.
+        if self._may_freeze and not components.objective.children and self._optimizers.has_start:
+            self._around_passes.append(self._optimizers.freezing)
 
     def forward_backward(self, batches: Sequence[Any], *, wait: bool = True) -> list[Score]:
         self.zero_grad()
@@ -59,7 +66,9 @@ class SingleDevice(Strategy):
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        with torch.enable_grad(), self._precision, self._scaler.marking():
+        with torch.enable_grad(), self._precision, self._scaler.marking(), ExitStack() as stack:
+            for context in self._around_passes:
+                stack.enter_context(context())
             yield
 
     def forward(self, batch: Any) -> Score:
@@ -109,6 +118,7 @@ class SingleDevice(Strategy):
         return scores
 
     def _unscale(self) -> None:
+        self._optimizers.drop_inactive_gradients()
         densify(self._dense_parameters)
         self._scaler.unscale_(self._parameters)
 

@@ -1,0 +1,100 @@
+"""A job's validation sets, and when they are scored."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from thalweg.core.access_log import Access
+from thalweg.core.checks import check_int
+from thalweg.data.batch_source import Watch
+from thalweg.data.eval_data import Data, EvalData
+from thalweg.parallel.context import DistContext
+
+Val = Data | Mapping[str, Data]
+
+EMA = "ema"  # stands after a set's name in the metrics of the averaged weights
+
+
+class ValidationSets:
+    """One set, several with names, or none. It is false if there is none.
+
+    Attributes:
+        data: As the user gave it.
+        every: The steps between validations. None means after each epoch.
+    """
+
+    def __init__(
+        self, data: Val | None, every: int | None, train: DataLoader[Any], ranks: DistContext
+    ) -> None:
+        self.data = dict(data) if isinstance(data, Mapping) else data
+        self.every = every if every is None else check_int("val_every", every, least=1)
+        self._sets: dict[str, EvalData] = {}
+        for name, own in _by_name(data).items():
+            label = f"val[{name!r}]" if name else "val"
+            if every is not None:
+                _check_apart(label, own, train)
+            eval_data = EvalData(own, name=label, ranks=ranks, observe=True)
+            eval_data.warn_of_dropped_samples()
+            self._sets[f"val/{name}/" if name else "val/"] = eval_data
+        if every is not None and not self:
+            raise ValueError(f"val_every={every} has nothing to validate on. Pass val= as well.")
+
+    def __bool__(self) -> bool:
+        return bool(self._sets)
+
+    def is_due(self, step: int) -> bool:
+        """Tell whether `every` asks for a validation after this step."""
+        return self.every is not None and step % self.every == 0
+
+    def scores(
+        self,
+        means_of: Callable[[Iterable[Any]], Mapping[str, float]],
+        watch: Watch,
+        *,
+        is_average: bool = False,
+        most_batches: int | None = None,
+    ) -> dict[str, float]:
+        """Return each set's means, under their names in the history."""
+        scores: dict[str, float] = {}
+        infix = f"{EMA}/" if is_average else ""
+        for prefix, eval_data in self._sets.items():
+            with closing(eval_data.read(watch)) as batches:
+                means = means_of(islice(batches, most_batches))
+            scores |= {f"{prefix}{infix}{name}": value for name, value in means.items()}
+        return scores
+
+    def accesses(self) -> list[dict[Access, None]]:
+        """Return each set's table of what its loading has read."""
+        return [eval_data.observed.accesses for eval_data in self._sets.values()]
+
+    def close(self) -> None:
+        """End persistent workers."""
+        for eval_data in self._sets.values():
+            eval_data.close()
+
+
+def _by_name(data: Val | None) -> Mapping[str, Data]:
+    if not isinstance(data, Mapping):
+        return {} if data is None else {"": data}
+    if not data:
+        raise ValueError("val is an empty dict. Give it a loader, or leave it out.")
+    for name in data:
+        if not isinstance(name, str) or not name.strip() or "/" in name or name == EMA:
+            raise ValueError(
+                f"A validation set cannot be named {name!r}, since its metrics are "
+                f'"val/<name>/<metric>". Choose a text without "/", other than "{EMA}".'
+            )
+    return data
+
+
+def _check_apart(label: str, val: Data, train: DataLoader[Any]) -> None:
+    dataset = train.dataset
+    has_state = isinstance(dataset, IterableDataset) or hasattr(dataset, "set_epoch")
+    if has_state and getattr(val, "dataset", None) is dataset and not train.num_workers:
+        raise ValueError(
+            f"val_every reads {label} in the middle of an epoch, which could change the state of "
+            f"the dataset that it shares with train. Give {label} a dataset object of its own."
+        )
