@@ -76,12 +76,9 @@ def parse_override(text: str) -> tuple[Key, Any]:
 
 def assign(table: Table, key: Key, value: Any) -> Table:
     """Return a copy with `value` at `key`. A table is merged in; anything else replaces."""
-    first, *rest = key
-    if first in CALLS and isinstance(table.get(first), str) and (rest or type(value) is dict):
-        table = table | {first: {FROM: table[first]}}
     for part in reversed(key):
         value = {part: value}
-    return dict(_merged(table, value))
+    return dict(_merged(table, value, ()))
 
 
 def leaves(table: Table, within: Key = ()) -> Iterator[tuple[Key, Any]]:
@@ -94,10 +91,33 @@ def leaves(table: Table, within: Key = ()) -> Iterator[tuple[Key, Any]]:
             yield key, value
 
 
-def _merged(old: Any, new: Any) -> Any:
-    if not (isinstance(old, dict) and isinstance(new, dict)):
+def _merged(old: Any, new: Any, key: Key) -> Any:
+    if not isinstance(new, dict):
         return new
-    return old | {name: _merged(old.get(name), value) for name, value in new.items()}
+    if isinstance(old, list) and new and all(map(str.isdecimal, new)):
+        return _merged_by_index(old, new, key)
+    if isinstance(old, str) and _names_code(key, old):
+        old = {FROM: old}
+    if not isinstance(old, dict):
+        return new
+    return old | {name: _merged(old.get(name), v, (*key, name)) for name, v in new.items()}
+
+
+def _merged_by_index(old: list[Any], new: Table, key: Key) -> list[Any]:
+    changes = {int(index): value for index, value in new.items()}
+    if max(changes) >= len(old):
+        problem = f"The list has {len(old)} entries, which are counted from 0."
+        raise JobError(".".join((*key, str(max(changes)))), problem)
+    return [
+        _merged(entry, changes[index], (*key, str(index))) if index in changes else entry
+        for index, entry in enumerate(old)
+    ]
+
+
+def _names_code(key: Key, text: str) -> bool:
+    """Tell where "file.py:function" is short for a table with that under `from`."""
+    is_entry = len(key) == 2 and key[0] in ("loss", "hooks", "callbacks") and ":" in text
+    return is_entry or (len(key) == 1 and key[0] in CALLS)
 
 
 def _decoded(content: bytes) -> str:

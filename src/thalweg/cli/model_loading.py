@@ -19,6 +19,8 @@ from thalweg.cli.selection import is_run, one_run
 from thalweg.cli.user_code import in_job_folder
 from thalweg.cli.values import Call, call_of, convert, table_at
 from thalweg.core import models
+from thalweg.core.notices import logger
+from thalweg.core.objective import at_step_of
 from thalweg.data.eval_data import Data
 from thalweg.diagnostics.parts import TrainedModel
 from thalweg.runs.run import Run
@@ -67,8 +69,11 @@ def loaded(code: CodeFlags, source: WeightSource) -> Iterator[tuple[TrainedModel
     with in_job_folder(code.job):
         make_model, make_data = (call_of(settings[name], name) for name in ("model", "data"))
         make_loss = loss_of(settings["loss"])
+        if isinstance(make_loss, dict):
+            raise JobError("loss", "A landscape is of one loss. Name it with --loss.")
         model = _with_weights(make_model, seed, source)
         data, loss = _eval_data(data_under(seed, make_data)), loss_under(seed, make_loss)
+        loss = at_step_of(model, loss)
         origin = None if source.run else [_stamp(path) for path in source.checkpoints.values()]
         yield TrainedModel(model, loss, source.along, source.checkpoints, origin), data
 
@@ -147,6 +152,10 @@ def _with_weights(make: Call, seed: int, source: WeightSource) -> nn.Module:
 
 def _eval_data(data: Any) -> Data:
     match data:
+        case (DataLoader(), dict() as sets) if sets:
+            name, first = next(iter(sets.items()))
+            logger.info(f"Measuring on the first validation set, {name!r}.")
+            return _eval_data(first)
         case (DataLoader() as train, val):
             return train if val is None else val
         case DataLoader() | list():

@@ -12,7 +12,17 @@ from torch.utils.data import DataLoader
 from thalweg.cli.job_file import CALLS, FROM, JobError, Table
 from thalweg.cli.selection import ROOT
 from thalweg.cli.user_code import is_reference
-from thalweg.cli.values import Call, build, call_of, check_keys, convert, errors_at, table_at
+from thalweg.cli.values import (
+    Call,
+    as_list,
+    build,
+    call_of,
+    check_keys,
+    convert,
+    errors_at,
+    table_at,
+)
+from thalweg.core.checks import check_int
 from thalweg.core.losses import LOSSES
 from thalweg.core.seeding import RNGState
 from thalweg.engine.recipe import Recipe
@@ -31,15 +41,18 @@ _OPTIONS: dict[str, Any] = {
     "root": str,
     "devices": int | str | Sequence[int | str] | None,
     "shard": bool,
+    "val_every": int | None,
     "deterministic": bool,
     "histograms": int,
     "checkpoint_every": int | str,
     "snapshots": int | Snapshots,
     "progress": bool,
 }
-_KEYS = (*CALLS, "recipe", "config", "hooks", "trackers", "sweep", *_OPTIONS)
+_KEYS = (*CALLS, "recipe", "config", "hooks", "callbacks", "trackers", "sweep", *_OPTIONS)
 _RECIPE_KEYS = [field.name for field in dataclasses.fields(Recipe)]
 _TRACKERS = {"mlflow": MLflow, "tensorboard": TensorBoard}
+
+PlannedLoss = Call | str | dict[str, Call | str] | None
 
 
 @dataclass(frozen=True)
@@ -47,10 +60,11 @@ class Plan:
     """All that can be known of an experiment without building its data or its model."""
 
     model: Call
-    loss: Call | str | None
+    loss: PlannedLoss
     data: Call
     recipe: Recipe
     hooks: list[Call]
+    callbacks: list[Call]
     options: Table
 
     def fit(self, resume: bool | str) -> Run:
@@ -58,6 +72,8 @@ class Plan:
         train, val = _loaders(data_under(self.recipe.seed, self.data))
         loss = loss_under(self.recipe.seed, self.loss)
         options: Table = self.options | {"hooks": [hook.bound() for hook in self.hooks]}
+        with RNGState().seeded(self.recipe.seed, "callbacks"):
+            options["callbacks"] = [make() for make in self.callbacks]
         return fit(self.model, loss, train, self.recipe, val=val, resume=resume, **options)
 
 
@@ -67,10 +83,16 @@ def data_under(seed: int, data: Call) -> Any:
         return data()
 
 
-def loss_under(seed: int, loss: Call | str | None) -> Any:
+def loss_under(seed: int, loss: PlannedLoss) -> Any:
     """Build a job's loss, which may have random weights of its own."""
     with RNGState().seeded(seed, "loss"):
-        return loss.bound() if isinstance(loss, Call) else loss
+        return _bound(loss)
+
+
+def _bound(loss: PlannedLoss) -> Any:
+    if isinstance(loss, dict):
+        return {child: _bound(own) for child, own in loss.items()}
+    return loss.bound() if isinstance(loss, Call) else loss
 
 
 def plan_of(settings: Table) -> Plan:
@@ -78,9 +100,8 @@ def plan_of(settings: Table) -> Plan:
     _check_layout(settings)
     # The code comes first, since it may register the names that the recipe uses.
     model, data = (call_of(settings[name], name) for name in ("model", "data"))
-    listed = settings.get("hooks", [])
-    listed = listed if isinstance(listed, list) else [listed]
-    hooks = [call_of(hook, "hooks", supplied=["result"]) for hook in listed]
+    hooks = [call_of(one, "hooks", supplied=["result"]) for one in _listed(settings, "hooks")]
+    callbacks = [call_of(one, "callbacks") for one in _listed(settings, "callbacks")]
     loss = loss_of(settings.get("loss", False))
     with RNGState().seeded("recipe"):
         recipe = build(Recipe, settings["recipe"], "recipe")
@@ -88,7 +109,12 @@ def plan_of(settings: Table) -> Plan:
         "config": _config(settings, model=model, loss=loss, data=data),
         "trackers": _trackers(table_at(settings.get("trackers", {}), "trackers")),
     }
-    return Plan(model, loss, data, recipe, hooks, options)
+    return Plan(model, loss, data, recipe, hooks, callbacks, options)
+
+
+def _listed(settings: Table, key: str) -> list[Any]:
+    value = settings.get(key, False)
+    return [] if value is False else as_list(value)
 
 
 def _check_layout(settings: Table) -> None:
@@ -106,16 +132,27 @@ def _check_layout(settings: Table) -> None:
         raise JobError("sweep.sweep", "A sweep cannot hold another. Use one grid or one list.")
 
 
-def loss_of(value: Any) -> Call | str | None:
-    """Read a job's loss: a function, a name, or False for the model's own."""
+def loss_of(value: Any) -> PlannedLoss:
+    """Read a job's loss: a function, a name, a table of such, or False for the model's own."""
     if value is False:
         return None
+    if isinstance(value, dict) and FROM not in value and any(map(_is_loss, value.values())):
+        return {child: _one_loss(own, f"loss.{child}") for child, own in value.items()}
+    return _one_loss(value, "loss")
+
+
+def _is_loss(value: Any) -> bool:
+    is_name = isinstance(value, str) and value in LOSSES
+    return is_name or isinstance(value, dict) or is_reference(value)
+
+
+def _one_loss(value: Any, key: str) -> Call | str:
     name = value.get(FROM) if isinstance(value, dict) else value
     if not isinstance(name, str) or is_reference(name):
-        return call_of(value, "loss", supplied=["model", "batch"])
+        return call_of(value, key, supplied=["model", "batch"], by_name=["step"])
     if isinstance(value, dict) and len(value) > 1:
-        raise JobError("loss", f"The name {name!r} takes no arguments. Wrap it in a function.")
-    with errors_at("loss"):
+        raise JobError(key, f"The name {name!r} takes no arguments. Wrap it in a function.")
+    with errors_at(key):
         return LOSSES.spelled(name)
 
 
@@ -125,6 +162,9 @@ def _options(settings: Table) -> Table:
         if not name.strip():
             raise JobError("name", "It is blank. Leave it out to name runs after their model.")
         options["name"] = unicodedata.normalize("NFC", name)  # macOS spells é in two characters
+    with errors_at("val_every"):
+        if options.get("val_every") is not None:
+            check_int("val_every", options["val_every"], least=1)
     with errors_at("checkpoint_every"):
         CheckpointSchedule(options.get("checkpoint_every", "auto"))
     with errors_at("snapshots"):
@@ -138,14 +178,19 @@ def _options(settings: Table) -> Table:
     return options
 
 
-def _config(settings: Table, **calls: Call | str | None) -> Table:
+def _config(settings: Table, **calls: PlannedLoss) -> Table:
     config = dict(table_at(settings.get("config", {}), "config"))
     for name, call in calls.items():
         if name in config:
             raise JobError(f"config.{name}", f"The job's {name} is stored there. Rename it.")
-        shown = {FROM: call.reference, **call.arguments} if isinstance(call, Call) else {FROM: call}
-        config[name] = Shown(shown)  # arguments count through what they build
+        config[name] = Shown(_shown(call))  # arguments count through what they build
     return config
+
+
+def _shown(call: PlannedLoss) -> Table:
+    if isinstance(call, dict):
+        return {child: _shown(own) for child, own in call.items()}
+    return {FROM: call.reference, **call.arguments} if isinstance(call, Call) else {FROM: call}
 
 
 def _trackers(tables: Table) -> list[Any]:

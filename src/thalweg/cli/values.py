@@ -27,7 +27,7 @@ _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str:
 _NUMBERS: dict[type, TypeAdapter[Any]] = {int: TypeAdapter(int), float: TypeAdapter(float)}
 _NONE = type(None)
 # Here None means a default that is not "off", so `false` would mislead.
-_NEVER_OFF = ("recipe.weight_decay", "recipe.scaler")
+_NEVER_OFF = re.compile(r"recipe\.(weight_decay|scaler|groups\.\d+\.\w+)")
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,14 @@ class Call:
         return partial(self.function, **arguments) if arguments else self.function
 
 
-def call_of(value: Any, key: str, *, supplied: Sequence[str] = ()) -> Call:
+def call_of(
+    value: Any, key: str, *, supplied: Sequence[str] = (), by_name: Collection[str] = ()
+) -> Call:
     """Read "file.py:function", or a table with that under `from` and the arguments beside it.
 
     Args:
         supplied: What Thalweg passes to a function first, such as the model and the batch.
+        by_name: What it passes to a function that has such a parameter, unless the file does.
     """
     table = dict(value) if isinstance(value, dict) else {FROM: value}
     if FROM not in table:
@@ -89,7 +92,7 @@ def call_of(value: Any, key: str, *, supplied: Sequence[str] = ()) -> Call:
     except TypeError:
         raise JobError(key, f"It must take ({', '.join(supplied)}), not {signature}.") from None
     parameters = [p for name, p in signature.parameters.items() if name not in taken]
-    _check_arguments(table, parameters, key)
+    _check_arguments(table, parameters, key, optional=by_name if first else ())
     named = {parameter.name: parameter for parameter in parameters}
     # Sorted, so that the order of the lines is no part of the run's identity.
     arguments = {n: _argument(table[n], named.get(n), f"{key}.{n}") for n in sorted(table)}
@@ -98,13 +101,17 @@ def call_of(value: Any, key: str, *, supplied: Sequence[str] = ()) -> Call:
 
 def build(kind: Any, table: Any, key: str) -> Any:
     """Make one of Thalweg's settings from its table."""
-    _check_arguments(table_at(table, key), inspect.signature(kind).parameters.values(), key)
+    parameters = [*inspect.signature(kind).parameters.values()]
+    listed = [p.name for p in parameters if p.kind is p.VAR_POSITIONAL]  # a Group's patterns
+    named = [p.replace(kind=p.KEYWORD_ONLY) if p.name in listed else p for p in parameters]
+    _check_arguments(table_at(table, key), named, key)
     hints = typing.get_type_hints(kind)
     arguments = {name: convert(item, hints[name], f"{key}.{name}") for name, item in table.items()}
     with errors_at(key, table):
         if kind is DimReduce and isinstance(arguments["source"], str):
             arguments["source"] = Run.open(arguments["source"])
-        return kind(**arguments)
+        positional = [item for name in listed for item in arguments.pop(name)]
+        return kind(*positional, **arguments)
 
 
 def convert(value: Any, annotation: Any, key: str) -> Any:
@@ -119,30 +126,40 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
 
     if Any in kinds:
         return value
-    if Callable in kinds and (is_reference(value) or (type(value) is dict and FROM in value)):
-        return call_of(value, key, supplied=["update"]).bound()
     if type in kinds and (is_reference(value) or str not in kinds):
         return resolve(value, key)
+    is_call = is_reference(value) or (type(value) is dict and FROM in value)
+    if is_call and Callable in kinds and type not in kinds:
+        return call_of(value, key, supplied=["update"]).bound()
     if isinstance(value, dict) and Mapping in kinds:
         return {name: _unquoted(item) for name, item in value.items()}
     if isinstance(value, dict) and tabled:
         return build(tabled, value, key)
-    if isinstance(value, list) and Sequence in kinds:
+    if Sequence in kinds:
         (inner,) = typing.get_args(kinds[Sequence])
-        return [convert(item, inner, key) for item in value]
-    if isinstance(value, str) and Sequence in kinds and str not in kinds:
-        return convert([value], annotation, key)
+        if _is_tabled(inner) and value is False:
+            return []
+        if _is_tabled(inner):
+            items = enumerate(as_list(value))
+            return [build(inner, item, f"{key}.{index}") for index, item in items]
+        if isinstance(value, list) or (isinstance(value, str) and str not in kinds):
+            return [convert(item, inner, key) for item in as_list(value)]
     if (scalar := _scalar(value, kinds)) is not None:
         return scalar
     if (
         _NONE in kinds
-        and key not in _NEVER_OFF
+        and not _NEVER_OFF.fullmatch(key)
         and (value is False or str(value).lower() == "none")
     ):
         return None
     wanted = [words for kind, words in _WANTED.items() if kind in kinds]
     wanted += ["a list"] * (Sequence in kinds) + ["a table"] * bool(tabled or Mapping in kinds)
     raise JobError(key, f"It must be {' or '.join(wanted)}, got {value!r}.")
+
+
+def as_list(value: Any) -> list[Any]:
+    """Let a single entry stand for a list of it."""
+    return value if isinstance(value, list) else [value]
 
 
 def table_at(value: Any, key: str) -> Table:
@@ -176,12 +193,17 @@ def _is_tabled(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, Settings | Snapshots)
 
 
-def _check_arguments(table: Table, parameters: Collection[inspect.Parameter], key: str) -> None:
+def _check_arguments(
+    table: Table,
+    parameters: Collection[inspect.Parameter],
+    key: str,
+    optional: Collection[str] = (),
+) -> None:
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     if all(p.kind is not p.VAR_KEYWORD for p in parameters):
         check_keys(table, [p.name for p in named], key)
     for parameter in named:
-        if parameter.default is parameter.empty and parameter.name not in table:
+        if parameter.default is parameter.empty and parameter.name not in (*table, *optional):
             raise JobError(f"{key}.{parameter.name}", "It is missing, and has no default.")
 
 

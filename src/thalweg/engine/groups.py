@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from thalweg.core import models
 from thalweg.core.checks import check_int, check_nonnegative
@@ -33,7 +34,7 @@ class Group(Settings):
 
     patterns: Sequence[str]
     lr: float | None = None
-    optimizer: str | Factory | None = None
+    optimizer: str | type[Optimizer] | Factory | None = None
     weight_decay: float | None = None
     optimizer_args: Mapping[str, Any] = NO_ARGUMENTS
     start: int = 0
@@ -42,7 +43,7 @@ class Group(Settings):
         self,
         *patterns: str,
         lr: float | None = None,
-        optimizer: str | Factory | None = None,
+        optimizer: str | type[Optimizer] | Factory | None = None,
         weight_decay: float | None = None,
         optimizer_args: Mapping[str, Any] | None = None,
         start: int = 0,
