@@ -50,7 +50,7 @@ def faults(
         objects = make(), loss, as_loader(train or sequences()), recipe or tw.Recipe(epochs=2)
         job = Job(*objects, val, ranks, shard=shard, deterministic=True)
         with job.running():
-            record = describe(job, PLAIN_OPTIONS).record
+            record = describe(job, PLAIN_OPTIONS, {}).record
             record.status = "finished"
             record.starts = [start_at(0, "cpu") | {"ranks": ranks.size} | own for own in starts]
             if not ranks.is_rank_zero:

@@ -211,8 +211,10 @@ class Optimizers:
             own = member.state_dict()["state"]
             state |= {offset + i: moments for i, moments in own.items() if isinstance(i, int)}
             shared = {key: value for key, value in own.items() if not isinstance(key, int)}
-            if (numbers := extras.state_dict()) or shared:
-                state[f"extras of {index}"] = {"numbers": numbers, "shared": shared}
+            strides = extras.strides([own[i] for i in sorted(own.keys() - shared.keys())])
+            more = {"numbers": extras.state_dict(), "shared": shared, "strides": strides}
+            if any(more.values()):
+                state[f"extras of {index}"] = more
             offset += len(models.optimized_by(member))
         return state
 
@@ -228,6 +230,8 @@ class Optimizers:
             shared = clone(more.get("shared", {}))
             member.load_state_dict(member.state_dict() | {"state": moments | shared})
             extras.load_state_dict(more.get("numbers", {}))
+            loaded = [member.state[parameters[i]] for i in moments]
+            extras.restore_types(loaded, [*moments.values()], more.get("strides", []))
             offset += len(parameters)
 
     def restart_point(self) -> Restore:
