@@ -152,7 +152,7 @@ def cpu_copy(state: Any) -> Any:
 
 def sample_count(batch: Any) -> int | None:
     """Return how many rows, listed samples, sequences or graphs a batch holds, if it says."""
-    return layout_of(batch).samples
+    return len(batch) if is_lazy_view(batch) else layout_of(batch).samples
 
 
 def first_rows(batch: Any) -> int | None:
@@ -187,6 +187,8 @@ def layout_of(batch: Any) -> Layout:
 
 def rows_of(batch: Any, rows: slice) -> Any | None:
     """Return some of a batch's samples, or None unless each part has a row for every sample."""
+    if is_lazy_view(batch):
+        return batch[rows]
     (size, kind), misfits = layout_of(batch), []
     columns = _columns(batch) if kind == "lists" else []
     lists = {id(column) for column in columns if _is_list(column) and len(column) == size}
@@ -210,6 +212,12 @@ def rows_of(batch: Any, rows: slice) -> Any | None:
 def is_texts(value: Any) -> bool:
     """Tell a list of texts, which is what collating makes of a text in each sample."""
     return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+
+
+def is_lazy_view(value: Any) -> bool:
+    """Tell a batch of AnnData's `AnnLoader`, which reads its rows when the loss asks for them."""
+    module = sys.modules.get("anndata.experimental.multi_files._anncollection")
+    return isinstance(value, getattr(module, "AnnCollectionView", ()))
 
 
 def _columns(batch: Any) -> list[Any]:

@@ -41,13 +41,14 @@ class BatchSource(ABC):
     ) -> None:
         self.loader = loader
         self.observed, self._observer = Observations(), LoadObserver(enabled=observe)
-        self.rng = RNGState(held=generators_in(self._rng_holders()))
+        self._generators = generators_in(self._rng_holders())
+        self.rng = RNGState(held=self._generators)
         self._seed, self._name = seed, name
         self._ranks, self._shard = ranks, shard
         self._is_settled = ranks.size == 1
         try:
             self.length: int | None = len(loader)
-        except TypeError:
+        except (TypeError, ValueError, NotImplementedError):  # samplers say so with any of these
             self.length = None
         if self.length == 0 and ranks.size == 1:  # one of several ranks may well have nothing
             raise self._empty()

@@ -65,8 +65,20 @@ class Fetcher(WorkerDataset, data.Dataset[Any]):
             if not self._batched:
                 return self._shard.of_collated(self._collate(self._dataset[indices]))
             if fetch_all := getattr(self._dataset, "__getitems__", None):
-                return self._collate(fetch_all(indices))
-            return self._collate([self._dataset[index] for index in indices])
+                return self._collated(key, fetch_all(indices))
+            return self._collated(key, [self._dataset[index] for index in indices])
+
+    def _collated(self, key: Key, samples: Any) -> Any:
+        try:
+            return self._collate(samples)
+        except Exception as error:
+            if isinstance(samples, list) and not samples:
+                error.add_note(
+                    f"Batch {key.position + 1} of epoch {key.epoch + 1} has no samples. A batch "
+                    "sampler must not yield an empty list, as one that skips large samples may: "
+                    "take those out of the dataset instead."
+                )
+            raise
 
 
 def _columns(dataset: Any) -> tuple[tuple[Tensor, ...], np.ndarray] | None:

@@ -1,7 +1,7 @@
 """The user's sampler, addressed by epoch and position."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count, islice
 from typing import Any
@@ -10,7 +10,8 @@ import torch
 from torch.utils import data
 
 from thalweg.core.fingerprint import generators_in
-from thalweg.core.seeding import RNGState
+from thalweg.core.fingerprint.origin import library_name
+from thalweg.core.seeding import Generator, RNGState
 from thalweg.data.fetching import set_epoch_on
 
 _CHUNK = 256  # batches drawn for each swap of the random streams
@@ -24,16 +25,23 @@ _STATELESS = {
     list,
     range,
 }
+# These load every sample to learn its size, and remember nothing of earlier epochs.
+_LOADING = {"torch_geometric.DynamicBatchSampler"}
 
 
 class SamplerOrder:
     """Gives the indices of any batch of any epoch, whatever was asked before.
 
     The sampler runs on random streams of its own. If it remembers earlier epochs, as one with a
-    generator does, a jump ahead draws their indices first; no sample is loaded for that.
+    generator does, a jump ahead draws their indices first; no batch is loaded for that.
+
+    Args:
+        of_dataset: The dataset's generators, from which a sampler draws if it loads samples.
     """
 
-    def __init__(self, loader: data.DataLoader[Any], seed: int) -> None:
+    def __init__(
+        self, loader: data.DataLoader[Any], seed: int, of_dataset: Iterable[Generator]
+    ) -> None:
         self._seed = seed
         self._generator = loader.generator
         self._sampler: Any = index_sampler(loader)
@@ -41,8 +49,11 @@ class SamplerOrder:
         while hasattr(inner := getattr(self._samplers[-1], "sampler", None), "__iter__"):
             self._samplers.append(inner)
         held = generators_in((self._sampler, self._generator), known={id(loader.dataset): "data"})
-        self._is_stateful = bool(held) or not set(map(type, self._samplers)) <= _STATELESS
-        self._rng = RNGState(held=held)
+        others = {library_name(kind) for kind in set(map(type, self._samplers)) - _STATELESS}
+        self._is_stateful = bool(held or others - _LOADING)
+        self._chunk = 1 if others & _LOADING else _CHUNK
+        shared = [own for own in of_dataset if not any(own is other for other in held)]
+        self._rng, self._reseeded = RNGState(held=held + shared), RNGState(held=shared)
         self._initial = self._rng.state_dict()
         self._released = 0
         self._rewind()
@@ -80,13 +91,13 @@ class SamplerOrder:
     def _draw(self) -> bool:
         with self._own_rng():
             # Copied, since a batch sampler may refill the list that it has just yielded.
-            chunk = [copy.copy(indices) for indices in islice(self._indices, _CHUNK)]
+            chunk = [copy.copy(indices) for indices in islice(self._indices, self._chunk)]
         self._window.update(enumerate(chunk, self._drawn))
         self._drawn += len(chunk)
         return bool(chunk)
 
     def _sample(self, epoch: int) -> Iterator[Any]:
-        self._rng.seed_globals(self._seed, "order", epoch)
+        self._reseeded.seed(self._seed, "order", epoch)
         set_epoch_on(epoch, *self._samplers)
         if self._generator is not None:
             # The draw that DataLoader makes for its workers, so the order is a plain loop's.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from thalweg.core.batches import rows_of, sample_count
+from thalweg.core.batches import PaddingBatch, is_lazy_view, rows_of, sample_count
 from thalweg.parallel.lockstep import NO_BATCH
 
 
@@ -41,6 +41,11 @@ class BatchShard:
         if self.size == 1:
             return batch
         rows = self.rows(sample_count(batch) or 0)
+        if is_lazy_view(batch) and rows.stop == rows.start:
+            # Another rank could not send its batch, which holds all the data or an open file.
+            return PaddingBatch(
+                rows_of(batch, BatchShard(0, self.size, self.least).rows(len(batch)))
+            )
         if (part := rows_of(batch, rows)) is None:
             raise ValueError(
                 f"This loader makes its batches itself, and they cannot be split among "

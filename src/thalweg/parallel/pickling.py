@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -16,6 +17,7 @@ import torch
 from torch import nn
 
 from thalweg.core import torch_compat
+from thalweg.core.fingerprint.open_files import HDF5_DISK_DRIVERS
 from thalweg.core.fingerprint.origin import is_library_file
 from thalweg.core.models import gradient_hooks
 from thalweg.core.registry import REGISTERED
@@ -44,7 +46,8 @@ def packed(work: object) -> bytes:
         error.add_note(
             "Thalweg was copying the model, the loss and the data to the other ranks. Open files, "
             "locks and connections cannot be copied: open them on first use, or start the script "
-            "with torchrun, where each rank builds its own."
+            "with torchrun, where each rank builds its own. An HDF5 file, as of a backed AnnData, "
+            'can be if its mode is "r".'
         )
         raise
 
@@ -99,7 +102,23 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # As its state, which comes afterwards, since a hook may refer to the parameter.
             rebuild, arguments = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
             return rebuild, arguments, hooks, None, None, _register
+        if _is_read_only_hdf5(value):  # its own method only refuses
+            name = None if type(value).__name__ == "File" else value.name
+            return _open_hdf5, (Path(value.file.filename).absolute(), value.file.swmr_mode, name)
         return super().reducer_override(value)
+
+
+def _is_read_only_hdf5(value: Any) -> bool:
+    """Tell an open file, group or dataset that another process can open as well."""
+    h5py = sys.modules.get("h5py")
+    if h5py is None or type(value) not in (h5py.File, h5py.Group, h5py.Dataset) or not value:
+        return False
+    return value.file.mode == "r" and value.file.driver in HDF5_DISK_DRIVERS
+
+
+def _open_hdf5(path: Path, swmr: bool, name: str | None) -> Any:
+    file = importlib.import_module("h5py").File(path, "r", swmr=swmr)
+    return file if name is None else file[name]
 
 
 def _register(parameter: nn.Parameter, hooks: list[tuple[str, Any]]) -> None:

@@ -1,5 +1,7 @@
 """Libraries' objects without the state that changes on its own and does not reach the numbers."""
 
+import inspect
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -52,6 +54,17 @@ def without(value: Any, names: set[str]) -> tuple[str, Parts]:
 def tracked_run(run: Any) -> tuple[str, Parts]:
     """Describe a run of Weights & Biases by its settings, which scripts read back."""
     return "tracked run", [("config", dict(run.config))]
+
+
+def graph_database(database: Any) -> tuple[str, Parts]:
+    """Describe PyTorch Geometric's database as it is after writing, whatever it was asked since."""
+    for name, _ in inspect.getmembers(type(database), lambda m: isinstance(m, cached_property)):
+        getattr(database, name)
+    label, parts = anatomy.dissect(database)
+    return label, [
+        (name, part.connection.cursor() if name == "_cursor" and part else part)
+        for name, part in parts
+    ]
 
 
 def compressed_matrix(matrix: Any, *, read: bool) -> tuple[str, Parts]:

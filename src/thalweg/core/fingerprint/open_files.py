@@ -18,6 +18,7 @@ from thalweg.core.fingerprint.stand_ins import DataFile
 
 Opened = tuple[str, Parts] | None
 
+HDF5_DISK_DRIVERS = ("sec2", "stdio", "windows", "direct")
 _MOST_OPENED = 1000  # datasets of an HDF5 group that are opened to see where their values lie
 
 
@@ -27,7 +28,7 @@ def _file(path: str | Path) -> tuple[str, DataFile]:
 
 def _hdf5_file(node: Any) -> list[tuple[str, DataFile]]:
     file = node.file
-    if file.driver not in ("sec2", "stdio", "windows", "direct"):
+    if file.driver not in HDF5_DISK_DRIVERS:
         raise ValueError(f"its driver is {file.driver!r}")
     if file.mode != "r":
         file.flush()

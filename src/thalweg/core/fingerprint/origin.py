@@ -80,3 +80,8 @@ def _is_from_a_folder(distribution: importlib.metadata.Distribution) -> bool:
 def _sources(distributions: Iterable[importlib.metadata.Distribution]) -> set[Path]:
     listed = (file for distribution in distributions for file in distribution.files or ())
     return {Path(str(file.locate())).resolve() for file in listed if file.suffix == ".py"}
+
+
+def library_name(kind: type) -> str:
+    """Name a class as "package.Class", which needs no import and survives its moves."""
+    return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"

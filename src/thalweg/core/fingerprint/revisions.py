@@ -18,11 +18,12 @@ from thalweg.core.fingerprint import (
     open_files,
 )
 from thalweg.core.fingerprint.anatomy import Parts
-from thalweg.core.fingerprint.origin import is_library_module
+from thalweg.core.fingerprint.origin import is_library_module, library_name
 from thalweg.core.fingerprint.stand_ins import DataFile, Rows
 
 _DISSECTORS = {
     "numpy.MaskedArray": library_state.masked_array,
+    "torch_geometric.SQLiteDatabase": library_state.graph_database,
     "transformers.PreTrainedTokenizerBase": hugging_face.tokenizer,
     "wandb.Run": library_state.tracked_run,
 }
@@ -74,6 +75,4 @@ class Revisions:
 
 @lru_cache(maxsize=1024)
 def _library_bases(kind: type) -> list[str]:
-    """Name a class's bases as "package.Class", which needs no import and survives their moves."""
-    bases = (base for base in kind.__mro__ if is_library_module(base.__module__))
-    return [f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in bases]
+    return [library_name(base) for base in kind.__mro__ if is_library_module(base.__module__)]

@@ -1,0 +1,101 @@
+"""AnnData files that stay on the disk, in a dataset of the user's and in an `AnnLoader`."""
+
+import pickle
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import anndata
+import h5py
+import pytest
+import torch
+from support import cells, loaders
+from support.cells import LOADERS, Rows, loss, net
+from support.loaders import built, fit
+from support.ranks import on_ranks
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+
+import thalweg as tw
+from thalweg.parallel.pickling import dumps, packed
+
+IN_ORDER = [name for name in LOADERS if "shuffled" not in name]
+FORMS = {"rows": lambda adata: DataLoader(Rows(adata), 8), "lazy": lambda a: cells.ann_loader([a])}
+
+
+@pytest.mark.parametrize("name", IN_ORDER)
+def test_a_job_trains_like_a_plain_loop_and_only_once(name):
+    loaders.assert_trains_like_a_plain_loop_and_only_once(net, loss, LOADERS[name])
+
+
+@pytest.mark.parametrize(("name", "workers"), [("shuffled", 2), ("shuffled AnnLoader", 0)])
+def test_a_killed_run_resumes(name, workers):
+    loaders.assert_resumes_with_the_same_bits(cells, name, workers, killed_at=5)
+
+
+@pytest.mark.parametrize("name", ["rows", "AnnLoader"])
+def test_accumulation_equals_one_large_batch(name):
+    _, accumulated = fit(net, loss, LOADERS[name](7), {"accumulate": 2})
+    assert_close(accumulated, loaders.plain_loop(net, loss, LOADERS[name](14)))
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize(("kind", "values"), [("dense", "X"), ("sparse", "X/data")])
+def test_a_moved_file_finds_its_run_and_an_edited_one_does_not(form, kind, values):
+    def run_on(path):
+        adata = anndata.read_h5ad(path, backed="r")
+        run, _ = fit(net, loss, form(adata))
+        adata.file.close()
+        return run.id
+
+    cells.write("cells.h5ad", kind)
+    first = run_on("cells.h5ad")
+    shutil.move("cells.h5ad", "moved.h5ad")
+    assert run_on("moved.h5ad") == first
+
+    with h5py.File("moved.h5ad", "r+") as file:
+        file[values][-1] += 1  # in the last batch
+    assert run_on("moved.h5ad") != first
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_the_matrix_is_neither_held_in_memory_nor_copied(form):
+    fit(net, loss, LOADERS["rows"]())  # imports take memory too
+    cells.write("wide.h5ad", count=1000, genes=4000)
+    size, train = Path("wide.h5ad").stat().st_size, form(anndata.read_h5ad("wide.h5ad", backed="r"))
+    tracemalloc.start()
+    try:
+        fit(lambda: torch.nn.Linear(4000, 2), loss, train, {"epochs": None, "steps": 1, "lr": 1e-6})
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < size / 2
+    assert sum(path.stat().st_size for path in Path("runs").rglob("*")) < size / 10
+
+
+def test_two_ranks_match_one():
+    def work(**options):
+        trained = [fit(net, loss, LOADERS[name](), **options)[1] for name in IN_ORDER]
+        # Its last batch has one row, so the second rank has none.
+        data, forward = LOADERS["two files"](), lambda model, batch: model(batch.X)
+        return trained, tw.predict(built(net), data, forward=forward, devices=options["devices"])
+
+    expected = work(devices=["cpu"])
+    assert_close(on_ranks(2, lambda: work(name="two", devices=None)), [expected] * 2)
+
+
+def test_a_rank_that_fit_starts_opens_the_file_itself():
+    _, weights = fit(net, loss, LOADERS["rows"](), devices=["cpu", "cpu"])
+    assert_close(weights, loaders.plain_loop(net, loss, LOADERS["rows"]()))
+
+
+def test_hdf5_objects_are_copied_by_their_names_unless_they_are_writable(monkeypatch):
+    cells.write("cells.h5ad", "sparse")
+    with h5py.File("cells.h5ad") as file:
+        copied, values = dumps([file, file["X"], file["X/data"]]), file["X/data"][:].tolist()
+    with h5py.File("cells.h5ad", "r+") as file, pytest.raises(TypeError, match='mode is "r"'):
+        packed(file)
+
+    monkeypatch.chdir("..")
+    file, group, dataset = pickle.loads(copied)
+    assert [v[:].tolist() for v in (file["X/data"], group["data"], dataset)] == [values] * 3
