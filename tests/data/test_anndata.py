@@ -61,7 +61,7 @@ def test_a_moved_file_finds_its_run_and_an_edited_one_does_not(form, kind, value
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 def test_the_matrix_is_neither_held_in_memory_nor_copied(form):
     fit(net, loss, LOADERS["rows"]())  # imports take memory too
-    cells.write("wide.h5ad", count=1000, genes=4000)
+    cells.write("wide.h5ad", count=2000, genes=4000)  # hashing any file takes 8 MB
     size, train = Path("wide.h5ad").stat().st_size, form(anndata.read_h5ad("wide.h5ad", backed="r"))
     tracemalloc.start()
     try:

@@ -64,7 +64,7 @@ def test_a_sampler_may_refuse_its_length_with_any_usual_error(error):
         def __len__(self):
             raise error
 
-    loader = tw.ResumableLoader(DataLoader(range(3), batch_sampler=Sampler([[0, 1], [2]])))
+    loader = tw.data.ResumableLoader(DataLoader(range(3), batch_sampler=Sampler([[0, 1], [2]])))
     assert [batch.tolist() for batch in loader] == [[0, 1], [2]]
 
 
@@ -84,7 +84,7 @@ def test_an_empty_batch_is_named():
 def test_a_late_epoch_starts_without_loading_the_graphs_of_earlier_ones():
     loaded = []
     train = dynamic(graphs.InMemory(lambda graph: loaded.append(1) or graph), shuffle=True)
-    resumed = tw.ResumableLoader(train)
+    resumed = tw.data.ResumableLoader(train)
     resumed.load_state_dict(resumed.state_dict() | {"epoch": 50})
     (batch,) = islice(resumed, 1)
     assert len(loaded) == 2 * batch.num_graphs + 1  # the sampler stops at one that does not fit

@@ -1,5 +1,6 @@
 """Libraries' objects without the state that changes on its own and does not reach the numbers."""
 
+import copy
 import inspect
 from functools import cached_property
 from typing import Any
@@ -56,15 +57,18 @@ def tracked_run(run: Any) -> tuple[str, Parts]:
     return "tracked run", [("config", dict(run.config))]
 
 
-def graph_database(database: Any) -> tuple[str, Parts]:
-    """Describe PyTorch Geometric's database as it is after writing, whatever it was asked since."""
-    for name, _ in inspect.getmembers(type(database), lambda m: isinstance(m, cached_property)):
-        getattr(database, name)
-    label, parts = anatomy.dissect(database)
-    return label, [
-        (name, part.connection.cursor() if name == "_cursor" and part else part)
-        for name, part in parts
-    ]
+def graph_database(database: Any) -> tuple[str, Parts] | None:
+    """Describe PyTorch Geometric's database, once it has been queried, as it is after writing.
+
+    Each of its methods starts a new query, so the result in its cursor reaches no batch.
+    """
+    if database._cursor is None or database._cursor.description is None:
+        return None
+    twin = copy.copy(database)
+    twin._cursor = database.connection.cursor()
+    for name, _ in inspect.getmembers(type(twin), lambda m: isinstance(m, cached_property)):
+        getattr(twin, name)
+    return anatomy.dissect(twin)
 
 
 def compressed_matrix(matrix: Any, *, read: bool) -> tuple[str, Parts]:
