@@ -4,11 +4,14 @@ import pickle
 import shutil
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 
 import anndata
 import h5py
+import pandas as pd
 import pytest
 import torch
+import zarr
 from support import cells, loaders
 from support.cells import LOADERS, Rows, loss, net
 from support.loaders import built, fit
@@ -17,6 +20,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import thalweg as tw
+from thalweg.core.fingerprint import fingerprint
 from thalweg.parallel.pickling import dumps, packed
 
 IN_ORDER = [name for name in LOADERS if "shuffled" not in name]
@@ -37,6 +41,33 @@ def test_a_killed_run_resumes(name, workers):
 def test_accumulation_equals_one_large_batch(name):
     _, accumulated = fit(net, loss, LOADERS[name](7), {"accumulate": 2})
     assert_close(accumulated, loaders.plain_loop(net, loss, LOADERS[name](14)))
+
+
+@pytest.mark.parametrize("name", ["rows", "AnnLoader"])
+def test_validation_in_unequal_batches_equals_one_batch(name):
+    (whole,) = LOADERS[name](cells.COUNT)
+    run, _ = fit(net, loss, LOADERS[name](), {"lr": 1e-12}, val=LOADERS[name](7))
+    assert run.summary["val/loss"] == pytest.approx(loss(built(net), whole).item())
+
+
+def test_an_edited_label_in_memory_gives_a_new_run():
+    train = LOADERS["rows"]()
+    first, _ = fit(net, loss, train)
+    obs = train.dataset.adata.obs
+    obs.iloc[-1, 0] = "B" if obs.iloc[-1, 0] == "T" else "T"
+    assert fit(net, loss, train)[0].id != first.id
+
+
+def test_an_edited_chunk_of_a_zarr_array_gives_a_new_run():
+    def run_id():
+        adata = SimpleNamespace(X=zarr.open("x.zarr", mode="r"), obs=cells.backed().obs, n_obs=24)
+        return fit(net, loss, DataLoader(Rows(adata), 8))[0].id
+
+    array = zarr.create_array("x.zarr", data=cells.backed().X[:], chunks=(8, 4))
+    first = run_id()
+    assert run_id() == first
+    array[-1, 0] += 1
+    assert run_id() != first
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
@@ -84,9 +115,26 @@ def test_two_ranks_match_one():
     assert_close(on_ranks(2, lambda: work(name="two", devices=None)), [expected] * 2)
 
 
+@pytest.mark.filterwarnings("error:The ranks differ")
 def test_a_rank_that_fit_starts_opens_the_file_itself():
-    _, weights = fit(net, loss, LOADERS["rows"](), devices=["cpu", "cpu"])
-    assert_close(weights, loaders.plain_loop(net, loss, LOADERS["rows"]()))
+    _, weights = fit(net, loss, LOADERS["view"](), devices=["cpu", "cpu"])
+    assert_close(weights, loaders.plain_loop(net, loss, LOADERS["view"]()))
+
+
+@pytest.mark.parametrize("name", IN_ORDER)
+def test_the_copy_that_another_rank_gets_has_the_same_fingerprint(name):
+    dataset = LOADERS[name]().dataset
+    copied = pickle.loads(dumps(dataset))
+    own, others = (fingerprint(d, "dataset", map_files=True).digest for d in (dataset, copied))
+    assert own == others
+
+
+def test_frames_that_share_their_blocks_reach_another_rank_unchanged():
+    frame = pd.DataFrame({"a": [1, 2], "b": [0.5, 1.5], "c": [3, 4], "d": ["x", "y"], "e": [5, 6]})
+    frame["f"] = pd.to_datetime(["2020-01-01", "2021-01-01"], utc=True)
+    frames = [frame, frame.copy(deep=False), frame.iloc[:, ::-1], frame.iloc[:0], frame[[]]]
+    for copied, own in zip(pickle.loads(dumps(frames)), frames, strict=True):
+        pd.testing.assert_frame_equal(copied, own)
 
 
 def test_hdf5_objects_are_copied_by_their_names_unless_they_are_writable(monkeypatch):

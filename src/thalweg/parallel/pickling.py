@@ -105,7 +105,23 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if _is_read_only_hdf5(value):  # its own method only refuses
             name = None if type(value).__name__ == "File" else value.name
             return _open_hdf5, (Path(value.file.filename).absolute(), value.file.swmr_mode, name)
-        return super().reducer_override(value)
+        return _with_shared_placement(value) or super().reducer_override(value)
+
+
+def _with_shared_placement(value: Any) -> tuple[Any, ...] | None:
+    """Reduce a block of a DataFrame with its placement, which other frames may share.
+
+    Its own method gives each frame a copy, so the ranks' fingerprints would differ.
+    """
+    internals: Any = sys.modules.get("pandas._libs.internals")
+    if not hasattr(internals, "Block"):  # pandas is not in use, or has other internals
+        return None
+    if isinstance(value, internals.BlockPlacement):
+        return type(value), (value.indexer,)
+    if isinstance(value, internals.Block):
+        rebuild, (values, _, *others) = value.__reduce__()
+        return rebuild, (values, value.mgr_locs, *others)
+    return None
 
 
 def _is_read_only_hdf5(value: Any) -> bool:
