@@ -4,6 +4,7 @@ import warnings
 from itertools import islice
 
 import pytest
+import torch
 from support import graphs, loaders
 from support.graphs import LOADERS, dynamic, loss, net
 from support.loaders import built, fit
@@ -17,14 +18,63 @@ import thalweg as tw
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")  # from ToDense
 
 
-@pytest.mark.parametrize("name", [name for name in LOADERS if name != "shuffled"])
+@pytest.mark.parametrize("name", [name for name in LOADERS if "shuffled" not in name])
 def test_a_job_trains_like_a_plain_loop_and_only_once(name):
     loaders.assert_trains_like_a_plain_loop_and_only_once(net, loss, LOADERS[name])
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_killed_run_with_dynamic_batches_of_random_sizes_resumes(workers):
-    loaders.assert_resumes_with_the_same_bits(graphs, "shuffled", workers, killed_at=8)
+@pytest.mark.parametrize(("name", "workers"), [("shuffled", 2), ("shuffled with num_steps", 0)])
+def test_a_killed_run_with_dynamic_batches_of_random_sizes_resumes(name, workers):
+    loaders.assert_resumes_with_the_same_bits(graphs, name, workers, killed_at=8)
+
+
+@pytest.mark.parametrize("num_steps", [None, 3])
+def test_shuffled_dynamic_batches_train_like_a_plain_loop_over_the_same_order(num_steps):
+    def train():
+        return dynamic(graphs.graphs(), shuffle=True, num_steps=num_steps)
+
+    ordered = tw.data.ResumableLoader(train())
+    first, second = ([batch for batch in ordered] for _ in range(2))  # noqa: C416  (it has no len)
+
+    assert not torch.equal(first[0].x, second[0].x)
+    assert all(batch.num_nodes <= 20 for batch in first + second)
+    assert sum(map(len, first)) == graphs.COUNT if num_steps is None else len(first) == num_steps
+    assert_close(fit(net, loss, train())[1], loaders.plain_loop(net, loss, first + second, 1))
+
+
+@pytest.mark.parametrize("build", [graphs.InMemory, graphs.InFiles, graphs.in_database])
+def test_an_edited_graph_on_the_disk_gives_a_new_run(build):
+    dataset, edited = build(), graphs.graphs()
+    first, _ = fit(net, loss, dynamic(dataset))
+    edited[-1].x[0, 0] += 1
+    if build is graphs.InMemory:
+        dataset.save(edited, dataset.processed_paths[0])
+    elif build is graphs.InFiles:
+        torch.save(edited[-1].to_dict(), dataset.processed_paths[-1])
+    else:
+        dataset.db.cursor.execute(f"DELETE FROM {dataset.db.name}")
+        dataset.db.multi_insert(range(graphs.COUNT), edited)
+
+    second, weights = fit(net, loss, dynamic(build()))
+
+    assert second.id != first.id
+    assert_close(weights, loaders.plain_loop(net, loss, dynamic(edited)))
+
+
+def test_a_sweep_over_slices_that_share_a_cache_finds_each_of_its_runs(capsys):
+    def sweep(*rates):
+        dataset, ids, steps = graphs.InMemory(), [], []
+        assert dataset.num_features == 4  # which starts the cache
+        for lr in rates:
+            options = {"val": dynamic(dataset[8:10]), "hooks": [steps.append]}
+            ids.append(fit(net, loss, dynamic(dataset[:8]), {"lr": lr}, **options)[0].id)
+            tw.evaluate(built(net), loss, dynamic(dataset[10:]))
+        return ids, steps
+
+    ids, _ = sweep(0.1, 0.2)
+    assert sweep(0.1, 0.2) == (ids, [])
+    assert sweep(0.2) == (ids[1:], [])
+    assert "changes during training" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["list", "heterogeneous"])

@@ -100,6 +100,7 @@ LOADERS = {
     "dynamic by edges, in files": lambda: dynamic(InFiles(), 40, mode="edge"),
     "dynamic and skipping": lambda: dynamic(graphs(), 8, skip_too_big=True, num_steps=4),
     "shuffled": lambda **options: dynamic(InMemory(Crop()), 12, shuffle=True, **options),
+    "shuffled with num_steps": lambda **options: LOADERS["shuffled"](num_steps=3, **options),
 }
 
 

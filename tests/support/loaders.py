@@ -41,10 +41,10 @@ def fit(net, loss, train, recipe=(), **options):
     return run, parameters_to_vector(model.parameters()).detach()
 
 
-def plain_loop(net, loss, train):
+def plain_loop(net, loss, train, epochs=EPOCHS):
     model = built(net)
     optimizer = torch.optim.SGD(model.parameters(), LR)
-    for batch in (batch for _ in range(EPOCHS) for batch in train):
+    for batch in (batch for _ in range(epochs) for batch in train):
         optimizer.zero_grad()
         loss(model, batch).backward()
         optimizer.step()

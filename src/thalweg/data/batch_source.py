@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 from thalweg.core.fingerprint import generators_in
 from thalweg.core.seeding import RNGState
 from thalweg.data.observation import Loaded, LoadObserver, Observations
+from thalweg.data.sample_caches import SampleCaches
 from thalweg.data.sharding import BatchShard
 from thalweg.parallel.context import DistContext
 from thalweg.parallel.lockstep import in_lockstep
@@ -43,6 +44,7 @@ class BatchSource(ABC):
         self.observed, self._observer = Observations(), LoadObserver(enabled=observe)
         self._generators = generators_in(self._rng_holders())
         self.rng = RNGState(held=self._generators)
+        self._caches = SampleCaches((loader.dataset, loader.batch_sampler))
         self._seed, self._name = seed, name
         self._ranks, self._shard = ranks, shard
         self._is_settled = ranks.size == 1
@@ -111,8 +113,9 @@ class BatchSource(ABC):
     def rewind(self) -> None:  # noqa: B027
         """Put a dataset that has a state back where it started."""
 
-    def close(self) -> None:  # noqa: B027
-        """End persistent workers now. The garbage collector would wait seconds for each."""
+    def close(self) -> None:
+        """Restore caches, and end persistent workers, for which a collection would wait seconds."""
+        self._caches.restore()
 
     def _rng_holders(self) -> Any:
         """Return the user's objects that load samples, and may hold random generators."""

@@ -33,6 +33,7 @@ class IndexedSource(BatchSource):
         return False
 
     def close(self) -> None:
+        super().close()
         end_workers(self._batches)
 
     def _detect_sharding(self) -> None:

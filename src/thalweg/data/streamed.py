@@ -72,6 +72,7 @@ class StreamedSource(BatchSource):
             _load(self.loader.dataset, self._initial)
 
     def close(self) -> None:
+        super().close()
         end_workers(self._latest)
         self._running = None
 

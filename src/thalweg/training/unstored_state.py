@@ -9,6 +9,7 @@ from torch.utils.data import Dataset
 
 from thalweg.core.fingerprint.code import reads
 from thalweg.core.fingerprint.origin import is_library_module
+from thalweg.data.sample_caches import is_sample_cache
 from thalweg.engine.attributes import mention_unstored
 from thalweg.engine.change_detection import Watched
 
@@ -50,4 +51,5 @@ class UnstoredState:
 
 def _attributes(name: str, owner: object) -> Iterator[tuple[str, Any]]:
     if not is_library_module(type(owner).__module__):
-        yield from ((f"{name}.{key}", v) for key, v in getattr(owner, "__dict__", {}).items())
+        own = getattr(owner, "__dict__", {}).items()
+        yield from ((f"{name}.{key}", v) for key, v in own if not is_sample_cache(owner, key))
