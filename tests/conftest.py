@@ -9,6 +9,8 @@ from support.processes import Script
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+os.environ["WANDB_MODE"] = "offline"
 os.environ["MPLBACKEND"] = "agg"
 # Read at a process's first matrix product on CUDA, which may be in a test's own loop.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

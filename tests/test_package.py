@@ -77,7 +77,12 @@ def test_git_ignores_no_file_of_the_package_since_the_wheel_would_lack_it():
 
 
 @pytest.mark.parametrize(
-    ("kind", "place"), [(tw.trackers.MLflow, "sqlite:///a.db"), (tw.trackers.TensorBoard, "boards")]
+    ("kind", "place"),
+    [
+        (tw.trackers.MLflow, "sqlite:///a.db"),
+        (tw.trackers.TensorBoard, "boards"),
+        (tw.trackers.WandB, "digits"),
+    ],
 )
 def test_a_missing_extra_gives_a_command_that_needs_no_clone(monkeypatch, kind, place):
     extra = kind.__name__.lower()

@@ -13,6 +13,7 @@ import pytest
 from mlflow import MlflowClient
 from support.jobs import Stop, assert_same_bits, fit, loader, loss, noisy_net, only_run, stop_at
 from support.processes import wait_until
+from support.watched import TEXT, watched_run
 
 import thalweg as tw
 from thalweg.runs.trackers import index
@@ -274,3 +275,16 @@ def test_a_hanging_server_holds_up_neither_fit_nor_report_nor_sync(closed_port, 
 
     assert tw.report(shutil.copytree(run.path, "downloaded")).is_file()
     assert "its report is not sent" in capfd.readouterr().err
+
+
+def test_text_images_and_throughput_arrive_once(database):
+    run = watched_run()
+    sync(run, [MLflow(database)])
+    assert "sent 0 values" in sync(run)[0]
+    client = MlflowClient(database)
+    (mirror,) = client.search_runs([client.get_experiment_by_name("thalweg").experiment_id])
+    assert mirror.data.metrics["throughput/peak_memory"] == 3e9
+    media = Path(client.download_artifacts(mirror.info.run_id, "media"))
+    assert (media / "sample/000000002.txt").read_text() == f"2{TEXT}"
+    assert (media / "fakes/000000010.png").read_bytes() == run.media["fakes"][10].read_bytes()
+    assert len([path for path in media.rglob("*") if path.is_file()]) == 5

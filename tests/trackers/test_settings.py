@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support.jobs import fit
 
 from thalweg.runs.trackers import names, uris
-from thalweg.trackers import MLflow, TensorBoard
+from thalweg.trackers import MLflow, TensorBoard, Tracker, WandB
 
 
 def test_relative_paths_are_resolved_when_the_tracker_is_made(tmp_path):
@@ -19,11 +19,24 @@ def test_relative_paths_are_resolved_when_the_tracker_is_made(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_the_built_in_trackers_follow_the_protocol():
+    for tracker in (MLflow("sqlite:///a.db"), TensorBoard("b"), WandB("c")):
+        assert isinstance(tracker, Tracker)
+
+
+def test_the_folder_that_wandb_leaves_is_not_taken_for_its_package(tmp_path, monkeypatch):
+    (tmp_path / "wandb").mkdir()
+    monkeypatch.delitem(sys.modules, "wandb", raising=False)
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    with pytest.raises(ModuleNotFoundError, match="needs the package wandb"):
+        WandB("digits")
+
+
 def test_neither_trackers_nor_their_process_import_anything_heavy_to_start():
     code = (
         "import sys, thalweg.runs.trackers.sender; from thalweg.trackers import *;"
-        "MLflow('sqlite:///a.db'), TensorBoard('b');"
-        "assert not {'torch', 'numpy', 'mlflow', 'tensorboard'} & set(sys.modules)"
+        "MLflow('sqlite:///a.db'), TensorBoard('b'), WandB('c');"
+        "assert not {'torch', 'numpy', 'mlflow', 'tensorboard', 'wandb'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 
@@ -41,6 +54,9 @@ def test_neither_trackers_nor_their_process_import_anything_heavy_to_start():
         (lambda: MLflow("sqlite:///a.db", timeout=0), ValueError, "timeout"),
         (lambda: TensorBoard("s3://bucket"), ValueError, "local folder"),
         (lambda: TensorBoard(None), TypeError, "must name a folder"),
+        (lambda: WandB("team/digits"), ValueError, "'team/digits'. A team goes in entity="),
+        (lambda: WandB(None), TypeError, "project must be a name"),
+        (lambda: WandB("a", mode="dry"), ValueError, "mode must be.*'dry'"),
         (lambda: fit(trackers=TensorBoard("b")), TypeError, "must be a list"),
         (lambda: fit(trackers=["mlflow"]), TypeError, "got str"),
         (lambda: fit(trackers=[MLflow]), TypeError, "got the class MLflow"),

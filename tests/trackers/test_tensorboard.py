@@ -2,12 +2,14 @@ import json
 import os
 import shutil
 import signal
+import textwrap
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support.jobs import Stop, fit, loader, only_run, stop_at
 from support.processes import wait_until
+from support.watched import TEXT, watched_run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from thalweg.runs.trackers import index
@@ -182,3 +184,16 @@ def test_an_index_of_format_1_leads_to_the_same_mirror(tmp_path):
     (run.path / "trackers" / "index.json").write_text(json.dumps(content))
     sync(run)
     assert [folder.name for folder in Path("boards").iterdir()] == [f"{run.id}-e827b358"]
+
+
+def test_text_images_and_throughput_arrive_once():
+    run = watched_run()
+    sync(run, [TensorBoard("boards")])
+    assert "sent 0 values" in sync(run)[0]
+    assert texts("media/sample") == [textwrap.indent(f"{step}{TEXT}", "    ") for step in (2, 10)]
+    images = board().Images("media/fakes")
+    assert [(i.step, i.width, i.height, i.encoded_image_string) for i in images] == [
+        (step, 6, 4, path.read_bytes()) for step, path in run.media["fakes"].items()
+    ]
+    speeds = board().Scalars("throughput/items_per_second")
+    assert [(event.step, event.value) for event in speeds] == [(4, 100), (10, 200)]

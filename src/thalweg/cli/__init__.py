@@ -171,6 +171,7 @@ def sync(
     mlflow: str | None = None,
     experiment: str | None = None,
     tensorboard: Path | None = None,
+    wandb: str | None = None,
 ) -> int:
     """Send trackers what they are missing: those that each run was trained with, or those given.
 
@@ -180,6 +181,7 @@ def sync(
         mlflow: The URI of an MLflow server or database.
         experiment: The MLflow experiment.
         tensorboard: A folder for event files.
+        wandb: A project of Weights & Biases.
     """
     if experiment is not None and mlflow is None:
         raise ValueError("--experiment names an experiment in MLflow, so it needs --mlflow URI.")
@@ -187,7 +189,9 @@ def sync(
 
     from thalweg.cli.maintenance_commands import sync_runs
 
-    sent = sync_runs(folders, mlflow=mlflow, experiment=experiment, tensorboard=tensorboard)
+    sent = sync_runs(
+        folders, mlflow=mlflow, experiment=experiment, tensorboard=tensorboard, wandb=wandb
+    )
     return 0 if sent else 1
 
 

@@ -10,7 +10,7 @@ from thalweg.runs.directory import RunBusyError
 from thalweg.runs.maintenance import KINDS, StillNeededError, clean, damage, size_of
 from thalweg.runs.trackers import index
 from thalweg.runs.trackers.mirror import sync
-from thalweg.runs.trackers.settings import MLflow, TensorBoard, Tracker
+from thalweg.runs.trackers.settings import BuiltIn, MLflow, TensorBoard, WandB
 
 
 def verify_runs(folders: Iterable[Path]) -> bool:
@@ -54,15 +54,22 @@ def clean_runs(folders: Mapping[Path, bool], kinds: Sequence[str], *, force: boo
 
 
 def sync_runs(
-    folders: Iterable[Path], *, mlflow: str | None, experiment: str | None, tensorboard: Path | None
+    folders: Iterable[Path],
+    *,
+    mlflow: str | None,
+    experiment: str | None,
+    tensorboard: Path | None,
+    wandb: str | None,
 ) -> bool:
     """Send what is missing to the trackers given, or else to those that each run recorded."""
-    chosen: list[Tracker] = []
+    chosen: list[BuiltIn] = []
     try:
         if mlflow is not None:
             chosen.append(MLflow(mlflow) if experiment is None else MLflow(mlflow, experiment))
         if tensorboard is not None:
             chosen.append(TensorBoard(tensorboard))
+        if wandb is not None:
+            chosen.append(WandB(wandb))
     except ImportError as error:
         raise ValueError(str(error)) from None
     done, sent = True, False
@@ -70,7 +77,9 @@ def sync_runs(
         run = folder.resolve().name
         try:
             if not chosen and not index.read(folder).trackers:
-                print_line(f"{run}: has no tracker. Name one with --mlflow or --tensorboard.")
+                print_line(
+                    f"{run}: has no tracker. Name one with --mlflow, --tensorboard or --wandb."
+                )
                 continue
             sent = True
             for line in sync(folder, chosen or None):

@@ -39,6 +39,9 @@ class ThroughputRecorder:
         self, run_folder: Path, step: int, device: "torch.device", *, interval: float = 5.0
     ) -> None:
         self._device, self._interval, self._peak = device, interval, 0
+        self._waited = 0.0
+        # The last step, and the time and the waiting of this row up to it.
+        self._latest: tuple[int, float, float] | None = None
         self._file = (run_folder / FILE).open("a+b")
         self._file.seek(0)
         size = 0
@@ -85,7 +88,6 @@ class ThroughputRecorder:
 
     def _begin_row(self, now: float) -> None:
         self._began, self._items, self._waited = now, 0.0, 0.0
-        self._latest: tuple[int, float, float] | None = None
 
     def _write_row(self) -> None:
         if self._latest is None:

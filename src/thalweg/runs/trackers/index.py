@@ -1,4 +1,4 @@
-"""`trackers/index.json`: a run's trackers. Only a tracker knows how much it has received."""
+"""`trackers/index.json`: a run's trackers, and whether each may lack something."""
 
 import json
 import uuid
@@ -12,15 +12,16 @@ from filelock import FileLock
 
 from thalweg.core import files
 from thalweg.core.checks import too_new
+from thalweg.runs.trackers.custom import Custom
 from thalweg.runs.trackers.names import digest
-from thalweg.runs.trackers.settings import Tracker, place_of, tracker_at
+from thalweg.runs.trackers.settings import BuiltIn, Destination, place_of, tracker_at
 
 FORMAT = 1
 _FILE = Path("trackers", "index.json")
 _LOCK_TIMEOUT = 30.0  # seconds, for a lock that is held during one small write
 
 # The trackers that this process was given, with the credentials that the file leaves out.
-_given: dict[str, Tracker] = {}
+_given: dict[str, BuiltIn] = {}
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Entry:
     folder: str
     pending: bool
 
-    def tracker(self) -> Tracker:
+    def tracker(self) -> BuiltIn:
         """Make the tracker again."""
         return _given.get(_key(self.place)) or tracker_at(self.place, self.timeout)
 
@@ -76,10 +77,11 @@ def salt_of(run: Path) -> str:
         return index.salt
 
 
-def note(run: Path, tracker: Tracker, *, pending: bool) -> None:
+def note(run: Path, tracker: Destination, *, pending: bool) -> None:
     """Record that the run is mirrored to `tracker`."""
     entry = Entry(place_of(tracker), tracker.timeout, str(run.resolve()), pending)
-    _given[_key(entry.place)] = tracker
+    if not isinstance(tracker, Custom):
+        _given[_key(entry.place)] = tracker
     with _editing(run) as index:
         entries = {_key(other.place): other for other in [*index.trackers, entry]}
         index.trackers = list(entries.values())
@@ -92,9 +94,14 @@ def mark_pending(run: Path) -> None:
             index.trackers = [replace(entry, pending=True) for entry in index.trackers]
 
 
-def sending_lock(run: Path, tracker: Tracker) -> FileLock:
+def sending_lock(run: Path, tracker: Destination) -> FileLock:
     """Return the lock that gives a mirror one writer."""
     return FileLock(run / _FILE.parent / f".{_key(place_of(tracker))}.lock")
+
+
+def count_file(run: Path, tracker: Custom) -> Path:
+    """Return the file that says how far a user's own tracker has got."""
+    return run / _FILE.parent / f"sent-{digest([tracker.name, salt_of(run)])[:12]}.json"
 
 
 @contextmanager
@@ -110,7 +117,12 @@ def _editing(run: Path) -> Iterator[Index]:
 
 
 def _entry(item: dict[str, Any]) -> Entry:
-    needed = {"mlflow": ("uri", "experiment"), "tensorboard": ("path",)}
+    needed = {
+        "mlflow": ("uri", "experiment"),
+        "tensorboard": ("path",),
+        "wandb": ("project",),
+        "custom": ("name",),
+    }
     for name in needed.get(item["place"]["kind"], ()):
         if not isinstance(item["place"][name], str):
             raise TypeError(f"{name} must be text")

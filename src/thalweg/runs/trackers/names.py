@@ -9,7 +9,10 @@ from typing import Any
 
 from thalweg.core.settings import flattened
 
+MEDIA = "media/"
+
 _LONGEST_KEY = 250
+_LONGEST_MEDIA_KEY = 50  # it becomes part of a file's name, which has at most 255 bytes
 
 
 @cache
@@ -23,9 +26,10 @@ def legal(name: str) -> str:
     # MLflow reads a key as a path, and on Windows refuses the colon.
     parts = re.sub(r"[^\w./ -]", "_", name).split("/")
     sanitized = "/".join(re.sub(r"^\.\.|^\.?$", "_", part) for part in parts)
-    if sanitized == name and len(name) <= _LONGEST_KEY:
+    longest = _LONGEST_MEDIA_KEY if name.startswith(MEDIA) else _LONGEST_KEY
+    if sanitized == name and len(name) <= longest:
         return name
-    return f"{sanitized[: _LONGEST_KEY - 7]}-{digest(name)[:6]}"
+    return f"{sanitized[: longest - 7]}-{digest(name)[:6]}"
 
 
 def flat_params(settings: dict[str, Any]) -> dict[str, str]:

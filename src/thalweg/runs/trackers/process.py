@@ -17,8 +17,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from thalweg.runs.trackers import index
+from thalweg.runs.trackers.custom import Custom
 from thalweg.runs.trackers.sender import SendRequest
-from thalweg.runs.trackers.settings import MLflow, Tracker, label, place_of
+from thalweg.runs.trackers.settings import Destination, MLflow, label, place_of
 
 _START_UP = 120.0  # seconds for imports and a new database, on a busy machine
 _ERRORS = {"unreachable": ConnectionError, "refused": ValueError, "failed": OSError}
@@ -30,6 +31,7 @@ _DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # its own retries take minutes, and we have ours
     "OMP_NUM_THREADS": "1",
+    "WANDB_ERROR_REPORTING": "false",
 }
 
 
@@ -40,33 +42,44 @@ class Sender:
         follow: Keep sending until `finish`, since this process is training the run.
         ended_starts: How many starts the run has, if nobody is training it.
         report: The file to send as the report, in place of the run's own.
+        counted: Give a user's own tracker only what earlier senders have not.
     """
 
     def __init__(
         self,
         run: Path,
-        tracker: Tracker,
+        tracker: Destination,
         *,
         follow: bool = False,
         ended_starts: int | None = None,
         report: Path | None = None,
+        counted: bool = True,
     ) -> None:
         self.tracker = tracker
         request = SendRequest(
             run=str(run),
             report=str(report or run / "report.html"),
             salt=index.salt_of(run),
-            place=place_of(tracker) | ({"uri": tracker.uri} if isinstance(tracker, MLflow) else {}),
+            place=place_of(tracker),
+            label=label(tracker),
+            uri=tracker.uri if isinstance(tracker, MLflow) else None,
+            pickled=tracker.pickled if isinstance(tracker, Custom) else None,
+            count=str(index.count_file(run, tracker))
+            if isinstance(tracker, Custom) and counted
+            else None,
+            lock=index.sending_lock(run, tracker).lock_file,
             timeout=tracker.timeout,
             follow=follow,
             ended_starts=ended_starts,
         )
         paths = [str(Path(entry).absolute()) for entry in sys.path]
+        environment = _DEFAULTS | dict(os.environ)
+        environment.pop("WANDB_SERVICE", None)  # that of the script's own W&B run
         self._process = subprocess.Popen(
             [sys.executable, "-c", _PROGRAM, str(os.getpid()), *paths],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=_DEFAULTS | dict(os.environ),
+            env=environment,
             start_new_session=True,  # out of Ctrl-C's reach, to send the run's last status
         )
         self._answers: queue.SimpleQueue[tuple[str, str]] = queue.SimpleQueue()
@@ -97,10 +110,14 @@ class Sender:
                 kind, text = self._answers.get(timeout=left)
             except queue.Empty:
                 problem = "did not answer" if while_active else "did not take everything"
-                raise TimeoutError(f"{name} {problem} within {timeout:g} s.") from None
+                raise TimeoutError(
+                    f"{name[0].upper()}{name[1:]} {problem} within {timeout:g} s."
+                ) from None
             if kind in _ERRORS:
                 raise _ERRORS[kind](f"Cannot send to {name}: {text}.")
-            if kind != "working":
+            if kind == "attributes" and isinstance(self.tracker, Custom):
+                self.tracker.take_back(json.loads(text))
+            elif kind != "working":
                 return kind == "done", f"{name}: {text}."
             if while_active:
                 deadline = time.monotonic() + timeout

@@ -2,7 +2,8 @@
 
 It reads an `SendRequest` from its input, and follows the run until a second line says "finish".
 From then on it answers in lines of JSON: `["working", ""]` as a heartbeat, and in the end
-"done", "busy", "unreachable", "refused" or "failed", with a text.
+"done", "busy", "unreachable", "refused" or "failed", with a text. Before that, "attributes" brings
+what a user's own tracker has gathered.
 """
 
 import gc
@@ -11,19 +12,21 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
-from typing import Protocol, TextIO
+from typing import TextIO
 
-from filelock import Timeout
+from filelock import FileLock, Timeout
 
 from thalweg.core.notices import printable
-from thalweg.runs.trackers import index, uris
-from thalweg.runs.trackers.run_reader import MetricsTail, Point, RunInfo, read_run_info
-from thalweg.runs.trackers.settings import MLflow, Tracker, label, tracker_at
+from thalweg.runs.trackers import names, uris
+from thalweg.runs.trackers.custom import CustomCopy
+from thalweg.runs.trackers.protocol import Point, RunInfo
+from thalweg.runs.trackers.run_reader import BEST, RunTail, read_run_state
+from thalweg.runs.trackers.settings import BuiltIn, MLflow, prepared, tracker_at, writer_of
 
 _INTERVAL = 1.0  # seconds between looks at the run
 _LONGEST_PAUSE = 60.0
@@ -38,7 +41,9 @@ class SendRequest:
     """What to send, and where.
 
     Attributes:
-        place: With its credentials, which is why the request is not on the command line.
+        uri: MLflow's, with its credentials, which is why the request is not on the command line.
+        pickled: A user's own tracker.
+        count: The file that says what earlier senders have given that tracker.
         follow: The parent is training the run. Otherwise it is sent once, as it is.
         ended_starts: How many starts the run had, if nobody is training it.
     """
@@ -47,68 +52,81 @@ class SendRequest:
     report: str
     salt: str
     place: dict[str, str]
+    label: str
+    uri: str | None
+    pickled: str | None
+    count: str | None
+    lock: str
     timeout: float
     follow: bool
     ended_starts: int | None
 
 
-class Writer(Protocol):
-    """A connection to one run's mirror.
-
-    Attributes:
-        last_steps: For each metric, the last step that the mirror held on connecting.
-    """
-
-    where: str
-    last_steps: dict[str, int]
-
-    def begin(self, info: RunInfo) -> None: ...
-    def add(self, points: list[Point]) -> None: ...
-    def end(self, info: RunInfo, report: Path) -> bool: ...
-
-
 class Uploader:
     """Brings a mirror up to date, as often as asked."""
 
-    def __init__(self, request: SendRequest, tracker: Tracker, ping: Callable[[], None]) -> None:
-        self._request, self._tracker, self._ping = request, tracker, ping
-        self._connection: tuple[Writer, MetricsTail] | None = None
+    def __init__(self, request: SendRequest, ping: Callable[[], None]) -> None:
+        self._request, self._run, self._ping = request, Path(request.run), ping
+        self.tracker: BuiltIn | CustomCopy | None = None
+        self._tail: RunTail | None = None
+        self._last_step, self._last_steps = -1, dict[str, int]()
         self._values, self._reported = 0, False
 
-    def send(self) -> str:
+    def send(self, *, last: bool) -> str:
         """Send what is missing, and describe all that has been sent so far."""
         request = self._request
         # Read before the metrics, so that a run never shows as finished without its last steps.
-        info = read_run_info(Path(request.run), request.salt, request.ended_starts)
+        state = read_run_state(self._run, request.salt, request.ended_starts)
+        tracker = self.tracker = self.tracker or self._make_tracker()
         # After a failure nobody knows what arrived, so the next try connects anew and asks.
-        connection, self._connection = self._connection, None
-        writer, tail = connection or self._connect(info)
-        writer.begin(info)
+        tail, self._tail = self._tail, None
+        tail = tail or self._start(tracker, state.info)
         batch: list[Point] = []
-        for points in tail.points(info):
-            for point in points:
-                # Steps after a checkpoint are trained again, and may have been sent before.
-                if point.step > writer.last_steps.get(point.key, -1):
-                    writer.last_steps[point.key] = point.step
-                    batch.append(point)
-            if len(batch) >= _BATCH:
-                self._add(writer, batch)
+        for points in tail.points(state):
+            batch += filter(self._is_new, points)
+            # A file is slow to send, and only a batch's end shows that this process is alive.
+            if len(batch) >= _BATCH or (batch and not isinstance(batch[-1].value, float)):
+                self._log(tracker, batch)
             self._ping()
-        self._add(writer, batch)
-        self._reported |= writer.end(info, Path(request.report))
-        self._connection = writer, tail
+        self._log(tracker, batch)
+        if isinstance(tracker, MLflow):
+            self._reported |= writer_of(tracker).send_report(Path(request.report))
+        if last:
+            tracker.finish(state.info)
+        self._tail = tail
         sent = f"{self._values:,} values" + (" and the report" if self._reported else "")
-        return f"sent {sent} to {writer.where}, which is {info.status}"
+        where = (
+            "of the run" if isinstance(tracker, CustomCopy) else f"to {writer_of(tracker).where}"
+        )
+        return f"sent {sent} {where}, which is {state.info.status}"
 
-    def _connect(self, info: RunInfo) -> tuple[Writer, MetricsTail]:
-        backend = import_module(f"thalweg.runs.trackers.to_{self._request.place['kind']}")
-        backend.prepare(self._tracker)
-        self._ping()
-        return backend.Writer(self._tracker, info), MetricsTail(Path(self._request.run))
+    def _make_tracker(self) -> BuiltIn | CustomCopy:
+        request = self._request
+        if request.pickled is not None:
+            return CustomCopy(request.pickled, Path(request.count) if request.count else None)
+        tracker = tracker_at(request.place | {"uri": request.uri}, request.timeout)
+        prepared(tracker)
+        self._ping()  # from here on, silence is the tracker's
+        return tracker
 
-    def _add(self, writer: Writer, batch: list[Point]) -> None:
+    def _start(self, tracker: BuiltIn | CustomCopy, info: RunInfo) -> RunTail:
+        held = tracker.start(info)
+        self._last_step, by_name = (-1, held) if isinstance(held, Mapping) else (held, {})
+        self._last_steps = {names.legal(name): step for name, step in by_name.items()}
+        return RunTail(self._run)
+
+    def _is_new(self, point: Point) -> bool:
+        """Steps after a checkpoint are trained again, and may have been sent before."""
+        key = names.legal(point.name)
+        # The best step is known only at the end, long after it has been passed.
+        if point.step <= self._last_steps.get(key, -1 if key.startswith(BEST) else self._last_step):
+            return False
+        self._last_steps[key] = point.step
+        return True
+
+    def _log(self, tracker: BuiltIn | CustomCopy, batch: list[Point]) -> None:
         if batch:
-            writer.add(batch)
+            tracker.log(batch)
             self._values += len(batch)
             batch.clear()
 
@@ -133,6 +151,11 @@ class Parent:
             self._answered = time.monotonic()
             self.answer("working")
 
+    def show_prints(self) -> None:
+        """Let what a user's own tracker prints reach the terminal."""
+        self._terminal.reconfigure(line_buffering=True)  # type: ignore[attr-defined]
+        sys.stdout = sys.stderr = self._terminal
+
     def notify_user(self, message: str) -> None:
         with suppress(OSError):
             print(f"thalweg: {printable(message)}", file=self._terminal, flush=True)
@@ -156,13 +179,18 @@ def main(parent_pid: int) -> None:
     parent = Parent(parent_pid)
     if not request.follow:
         parent.finishing.set()
-    parent.answer(*_serve(request, parent))
+    if request.pickled is not None:
+        parent.show_prints()
+    uploader = Uploader(request, parent.ping)
+    outcome = _serve(request, uploader, parent)
+    if isinstance(uploader.tracker, CustomCopy):
+        parent.answer("attributes", json.dumps(uploader.tracker.changes()))
+    parent.answer(*outcome)
     os._exit(0)  # libraries' threads and exit handlers have nothing left to send
 
 
-def _serve(request: SendRequest, parent: Parent) -> tuple[str, str]:
-    tracker = tracker_at(request.place, request.timeout)
-    lock = index.sending_lock(Path(request.run), tracker)
+def _serve(request: SendRequest, uploader: Uploader, parent: Parent) -> tuple[str, str]:
+    lock = FileLock(request.lock)
     try:
         lock.acquire(timeout=-1 if request.follow else 0)
     except Timeout:
@@ -171,20 +199,19 @@ def _serve(request: SendRequest, parent: Parent) -> tuple[str, str]:
         parent.ping()
         lock.acquire()
 
-    uploader = Uploader(request, tracker, parent.ping)
     pause, tries_left, told = _INTERVAL, _LAST_TRIES, False
     while True:
         last = parent.finishing.is_set()
         try:
-            sent = uploader.send()
-        except Exception as error:
-            kind, reason = _explain(error, tracker)
+            sent = uploader.send(last=last)
+        except (Exception, SystemExit) as error:
+            kind, reason = _explain(error, request)
             if last and not (tries_left := tries_left - 1):
                 return kind, reason
             if not (told or parent.finishing.is_set()):
                 told = True
                 parent.notify_user(
-                    f"Cannot send to {label(tracker)} ({reason}). Training goes on, and sending "
+                    f"Cannot send to {request.label} ({reason}). Training goes on, and sending "
                     "is tried again."
                 )
             pause = min(2 * pause, _LONGEST_PAUSE)
@@ -196,7 +223,7 @@ def _serve(request: SendRequest, parent: Parent) -> tuple[str, str]:
         parent.finishing.wait(pause)
 
 
-def _explain(error: BaseException, tracker: Tracker) -> tuple[str, str]:
+def _explain(error: BaseException, request: SendRequest) -> tuple[str, str]:
     """Return the kind of a failure, and a reason that fits in a line and is safe to show."""
     causes = [error]
     while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
@@ -206,8 +233,13 @@ def _explain(error: BaseException, tracker: Tracker) -> tuple[str, str]:
     else:
         kind = "refused" if isinstance(error, ValueError) else "failed"
     reason = str(error) or type(error).__name__
-    if isinstance(tracker, MLflow):
-        reason = uris.scrubbed(reason, tracker.uri)
+    if request.uri is not None:
+        reason = uris.scrubbed(reason, request.uri)
+    if key := os.environ.get("WANDB_API_KEY"):
+        reason = reason.replace(key, "***")
+    if request.pickled is not None and (frames := traceback.extract_tb(error.__traceback__)):
+        place = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}"
+        reason = f"{type(error).__name__} at {place}: {reason}"
     return kind, " ".join(reason.split())[:_LONGEST_REASON].rstrip(".")
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,10 +16,11 @@ from mlflow.exceptions import MlflowException
 
 from thalweg.core import files
 from thalweg.runs.trackers import names, uris
-from thalweg.runs.trackers.run_reader import Point, RunInfo
+from thalweg.runs.trackers.protocol import Point, RunInfo
 from thalweg.runs.trackers.settings import MLflow
 
 _STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
+_MEDIA_TAG = "thalweg.media."
 _LONGEST_VALUE = 6000
 _VALUES_PER_REQUEST = 20  # so that the longest stay within a request's megabyte
 
@@ -49,15 +51,49 @@ class Writer:
         self._id, self._status = run.info.run_id, run.info.status
         self._params, self._tags = dict(run.data.params), dict(run.data.tags)
         # `data.metrics` has each metric's latest value, but only the message has its step.
-        self.last_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+        self.held = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+        self.held |= dict(json.loads(v) for k, v in self._tags.items() if k.startswith(_MEDIA_TAG))
         self.where = f"run {self._id} of experiment {tracker.experiment!r}"
+        self._describe(info)
 
-    def begin(self, info: RunInfo) -> None:
-        """Send the parameters."""
+    def log(self, points: Sequence[Point]) -> None:
+        """Send metrics, and text and images as artifacts."""
+        metrics = []
+        for name, value, step, time in points:
+            if not isinstance(value, str | Path):
+                metrics.append(Metric(name, value, round(time * 1000), step))
+                continue
+            if isinstance(value, str):
+                self._log_artifact(f"{step:09}.txt", value.encode(), name)
+            else:
+                self._log_artifact(f"{step:09}.png", value.read_bytes(), name)
+            self._set_tags({_MEDIA_TAG + names.digest(name)[:8]: json.dumps([name, step])})
+        if metrics:
+            self._client.log_batch(self._id, metrics=metrics)
+
+    def finish(self, info: RunInfo) -> None:
+        """Send the status, once the metrics are in."""
+        self._describe(info)
+        if (status := _STATUS.get(info.status, "RUNNING")) not in (self._status, "RUNNING"):
+            self._client.set_terminated(self._id, status, round(info.updated * 1000))
+            self._status = status
+
+    def send_report(self, report: Path) -> bool:
+        """Send the report if there is a newer one, and tell whether there was."""
+        if not report.is_file():
+            return False
+        written = f"{report.stat().st_mtime_ns:020}"
+        if written <= self._tags.get("thalweg.report.html", ""):
+            return False
+        self._upload("report.html", report.read_bytes(), version=written)
+        return True
+
+    def _describe(self, info: RunInfo) -> None:
         if info.status == "running" and self._status != "RUNNING":
             self._client.update_run(self._id, status="RUNNING")
             self._status = "RUNNING"
-        params = {key: _cut(value) for key, value in info.params.items()}
+        whole = names.flat_params(info.params)
+        params = {key: _cut(value) for key, value in whole.items()}
         new = [Param(key, value) for key, value in params.items() if key not in self._params]
         for first in range(0, len(new), _VALUES_PER_REQUEST):
             self._client.log_batch(self._id, params=new[first : first + _VALUES_PER_REQUEST])
@@ -70,27 +106,9 @@ class Writer:
             if value != self._params[key] or tag in self._tags:
                 tags[tag] = value
         self._set_tags(tags)
-
-    def add(self, points: list[Point]) -> None:
-        """Send metrics."""
-        metrics = [Metric(p.key, p.value, round(p.time * 1000), p.step) for p in points]
-        self._client.log_batch(self._id, metrics=metrics)
-
-    def end(self, info: RunInfo, report: Path) -> bool:
-        """Send the status and the files, once the metrics are in. Tell if a report was sent."""
-        if (status := _STATUS.get(info.status, "RUNNING")) not in (self._status, "RUNNING"):
-            self._client.set_terminated(self._id, status, round(info.written * 1000))
-            self._status = status
-        if any(len(value) > _LONGEST_VALUE for value in info.params.values()):
-            content = json.dumps(info.params, indent=2, ensure_ascii=False).encode()
-            self._upload("params.json", content, version=names.digest(info.params))
-        if not report.is_file():
-            return False
-        written = f"{report.stat().st_mtime_ns:020}"
-        if written <= self._tags.get("thalweg.report.html", ""):
-            return False
-        self._upload("report.html", report.read_bytes(), version=written)
-        return True
+        if params != whole:
+            content = json.dumps(whole, indent=2, ensure_ascii=False).encode()
+            self._upload("params.json", content, version=names.digest(whole))
 
     def _experiment(self, name: str) -> str:
         if (found := self._client.get_experiment_by_name(name)) is None:
@@ -114,7 +132,7 @@ class Writer:
             return self._client.get_run(found[0].info.run_id)
         return self._client.create_run(
             experiment,
-            start_time=round(info.starts[0][1] * 1000),
+            start_time=round(info.started * 1000),
             tags={"thalweg.identity": info.identity},
             run_name=info.name,
         )
@@ -129,10 +147,13 @@ class Writer:
     def _upload(self, name: str, content: bytes, *, version: str) -> None:
         if self._tags.get(f"thalweg.{name}") == version:
             return
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, name).write_bytes(content)
-            self._client.log_artifact(self._id, str(Path(folder, name)))
+        self._log_artifact(name, content)
         self._set_tags({f"thalweg.{name}": version})
+
+    def _log_artifact(self, name: str, content: bytes, folder: str | None = None) -> None:
+        with tempfile.TemporaryDirectory() as temporary:
+            Path(temporary, name).write_bytes(content)
+            self._client.log_artifact(self._id, str(Path(temporary, name)), folder)
 
 
 def _cut(value: str) -> str:

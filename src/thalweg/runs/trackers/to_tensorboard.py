@@ -4,7 +4,7 @@ import io
 import struct
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
@@ -12,12 +12,14 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from thalweg.runs.trackers.run_reader import Point, RunInfo
+from thalweg.runs.trackers import names
+from thalweg.runs.trackers.protocol import Point, RunInfo
 from thalweg.runs.trackers.settings import TensorBoard
 
 _PREFIX = "events.out.tfevents."
 _HEADER = struct.Struct("<Q4x")  # a record's length and that length's checksum
 _FOOTER_SIZE = 4
+_PNG_SIZE = struct.Struct(">16xII")
 
 
 def prepare(tracker: TensorBoard) -> None:
@@ -38,47 +40,38 @@ class Writer:
         # A new file, since a kill may have left the last one with half a record.
         self._path = folder / f"{_PREFIX}{int(time.time())}.{len(earlier):06}"
         self.where = f"folder {folder.name}"
-        self.last_steps: dict[str, int] = {}
+        self.held: dict[str, int] = {}
         self._texts: dict[str, list[str]] = defaultdict(list)
         for path in earlier:
             for event in _events(path):
                 for value in event.summary.value:
-                    if value.HasField("tensor"):
+                    if value.HasField("tensor") and not value.tag.startswith(names.MEDIA):
                         self._texts[value.tag].append(value.tensor.string_val[0].decode())
                     else:
-                        self.last_steps[value.tag] = event.step
+                        self.held[value.tag] = event.step
+        self._describe("params", names.flat_params(info.params))
+        if info.status == "running":
+            self._describe("status", info.notes)
 
-    def begin(self, info: RunInfo) -> None:
-        """Write the parameters."""
-        self._text("params", info.params)
-
-    def add(self, points: list[Point]) -> None:
-        """Write metrics."""
+    def log(self, points: Sequence[Point]) -> None:
+        """Write metrics, text and images."""
         events = []
         for (step, moment), group in groupby(points, lambda point: (point.step, point.time)):
             events.append(event := Event(step=step, wall_time=moment))
             for point in group:
-                event.summary.value.add(tag=point.key, simple_value=point.value)
+                _add(event, point.name, point.value)
         self._write(events)
 
-    def end(self, info: RunInfo, report: Path) -> bool:
-        """Write the status. TensorBoard has no place for a report, so none is ever sent."""
-        self._text("status", info.notes)
-        return False
+    def finish(self, info: RunInfo) -> None:
+        """Write the status."""
+        self._describe("status", info.notes)
 
-    def _text(self, tag: str, entries: dict[str, str]) -> None:
-        lines = [f"{key}: {value}" for key, value in entries.items() if value]
-        # Indented, so that Markdown shows it as it is.
-        text = "\n".join(f"    {line}" for line in "\n".join(lines).splitlines())
-        if self._texts[tag][-1:] == [text]:
-            return
-        event = Event(step=len(self._texts[tag]), wall_time=time.time())
-        value = event.summary.value.add(tag=tag)
-        value.metadata.plugin_data.plugin_name = "text"
-        value.tensor.dtype = DT_STRING
-        value.tensor.string_val.append(text.encode())
-        self._write([event])
-        self._texts[tag].append(text)
+    def _describe(self, tag: str, entries: dict[str, str]) -> None:
+        text = "\n".join(f"{key}: {value}" for key, value in entries.items() if value)
+        if self._texts[tag][-1:] != [_verbatim(text)]:
+            _add(event := Event(step=len(self._texts[tag]), wall_time=time.time()), tag, text)
+            self._write([event])
+            self._texts[tag].append(_verbatim(text))
 
     def _write(self, events: list[Event]) -> None:
         if not self._path.exists():
@@ -88,6 +81,24 @@ class Writer:
             records.write(event.SerializeToString())
         with self._path.open("ab") as file:
             file.write(buffer.getvalue())
+
+
+def _add(event: Event, tag: str, content: float | str | Path) -> None:
+    value = event.summary.value.add(tag=tag)
+    if isinstance(content, str):
+        value.metadata.plugin_data.plugin_name = "text"
+        value.tensor.dtype = DT_STRING
+        value.tensor.string_val.append(_verbatim(content).encode())
+    elif isinstance(content, Path):
+        value.image.encoded_image_string = png = content.read_bytes()
+        value.image.width, value.image.height = _PNG_SIZE.unpack_from(png)
+    else:
+        value.simple_value = content
+
+
+def _verbatim(text: str) -> str:
+    """Indent text, so that Markdown shows it as it is."""
+    return "\n".join(f"    {line}" for line in text.splitlines())
 
 
 def _events(path: Path) -> Iterator[Event]:
