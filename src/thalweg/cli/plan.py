@@ -22,7 +22,7 @@ from thalweg.runs import lookup
 from thalweg.runs.identity import Shown
 from thalweg.runs.run import Run
 from thalweg.runs.snapshots import Snapshots
-from thalweg.runs.trackers.settings import MLflow, TensorBoard
+from thalweg.runs.trackers.settings import MLflow, TensorBoard, WandB
 from thalweg.training.checkpoint_schedule import CheckpointSchedule
 from thalweg.training.fit import fit
 
@@ -39,7 +39,7 @@ _OPTIONS: dict[str, Any] = {
 }
 _KEYS = (*CALLS, "recipe", "config", "hooks", "trackers", "sweep", *_OPTIONS)
 _RECIPE_KEYS = [field.name for field in dataclasses.fields(Recipe)]
-_TRACKERS = {"mlflow": MLflow, "tensorboard": TensorBoard}
+_TRACKERS = {"mlflow": MLflow, "tensorboard": TensorBoard, "wandb": WandB}
 
 
 @dataclass(frozen=True)
