@@ -21,6 +21,11 @@ History = dict[str, NDArray[Any]]
 _BLOCK = 2**16  # bytes
 _TEXTS = ("culprit", "phase")
 _COLUMNS = {"step": np.int64, "epoch": np.int64, "skipped": np.bool_}
+# Every history has these, also where no row does.
+_NUMBERS = (
+    *("seconds", "lr", "grad_norm", "train/loss", "loss_scale"),
+    *("bad_batch", "bad_rank", "rolled_back_to"),
+)
 
 _STRICT_JSON = json.JSONEncoder(allow_nan=False)
 
@@ -65,7 +70,7 @@ def read_history(path: Path) -> History:
             cells[name].append((where, np.array(values, object if name in _TEXTS else float)))
 
     history: History = {}
-    for name in {**_COLUMNS, **cells, **dict.fromkeys(_TEXTS)}:
+    for name in dict.fromkeys([*_COLUMNS, *cells, *_NUMBERS, *_TEXTS]):
         blank = None if name in _TEXTS else 0 if name in _COLUMNS else math.nan
         history[name] = np.full(count, blank, _COLUMNS.get(name))
         for where, column in cells[name]:
@@ -77,7 +82,8 @@ def read_summary(path: Path) -> dict[str, float]:
     """Return the last value of each metric. Skipped steps changed nothing, and do not count."""
     last: dict[str, Any] = {}
     for row in chain.from_iterable(_blocks(path)):
-        if "val/loss" in row:  # which replaces an earlier validation, whatever its metrics were
+        # A validation replaces an earlier one, whatever its sets and metrics were.
+        if "seconds" not in row and any(name.startswith("val/") for name in row):
             last = {name: value for name, value in last.items() if not name.startswith("val/")}
         if not row.get("skipped"):
             last |= row
