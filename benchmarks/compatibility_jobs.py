@@ -255,6 +255,7 @@ JOBS = {
 }
 
 # Named here, so that a field which a later release adds is not taken for a difference.
+OPTIONAL_COLUMNS = ("loss_scale", "bad_batch", "bad_rank", "rolled_back_to")
 STEP_FIELDS = (
     *("step", "loss", "metrics", "lr", "grad_norm", "loss_scale", "skipped"),
     *("culprit", "phase", "bad_batch", "bad_rank", "rolled_back_to"),
@@ -274,7 +275,8 @@ def columns(prefix: str, history: History) -> Result:
     return {
         f"{prefix}/{name}": [repr(value) for value in np.asarray(column, object).tolist()]
         for name, column in history.items()
-        if name != "seconds"
+        # Earlier releases leave out a column that has no value.
+        if name != "seconds" and not (name in OPTIONAL_COLUMNS and np.isnan(column).all())
     }
 
 

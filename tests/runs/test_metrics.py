@@ -64,3 +64,19 @@ def test_a_long_history_comes_back_whole_around_a_damaged_line():
     np.testing.assert_array_equal(history["step"], steps)
     np.testing.assert_array_equal(history["lr"], steps / 7)
     np.testing.assert_array_equal(history["val/loss"], np.where(steps % 2, -steps, np.nan))
+
+
+@pytest.mark.parametrize("rows", [[], [{"step": 1, "lr": 0.5}]])
+def test_the_documented_columns_are_there_without_any_value(rows):
+    write(rows)
+    history = read_history(PATH)
+    numbers = ["seconds", "grad_norm", "train/loss", "loss_scale"]
+    numbers += ["bad_batch", "bad_rank", "rolled_back_to"]
+    assert history.keys() == {"step", "epoch", "lr", "skipped", "culprit", "phase", *numbers}
+    assert {len(column) for column in history.values()} == {len(rows)}
+    assert all(np.isnan(history[name]).all() for name in numbers)
+
+
+def test_a_validation_of_named_sets_replaces_the_one_before():
+    write([{"step": 1, "val/old/loss": 1.0}, {"step": 1, "val/new/loss": 2.0}, {"step": 2, "x": 3}])
+    assert read_summary(PATH) == {"val/new/loss": 2.0, "x": 3.0}
