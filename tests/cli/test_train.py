@@ -254,3 +254,15 @@ def test_two_devices_train_the_job_of_one(command, job):
     assert one.name == two.name
     assert '"ranks": 2' in (two / "run.json").read_text()
     torch.testing.assert_close(*(tw.load(run / "model.safetensors") for run in (one, two)))
+
+
+def test_a_job_file_mirrors_to_wandb(job, command, tmp_path, monkeypatch):
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
+    table = '[trackers.wandb]\nproject = "demo"\nmode = "offline"\ndir = "logs"\ntimeout = 120\n'
+    job.write_text(f"{job.read_text(encoding='utf-8')}\n{table}", encoding="utf-8")
+    assert "Warning" not in command.run("train", job).err
+    (log,) = job.parent.glob("logs/wandb/offline-run-*/*.wandb")
+    assert b"train/loss" in log.read_bytes()
+    refused = command.run("train", job, "trackers.wandb.mode=dry", code=1)
+    assert "trackers.wandb.mode" in refused.err

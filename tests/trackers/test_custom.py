@@ -11,8 +11,10 @@ from pathlib import Path
 import pytest
 import torch
 from support.jobs import Stop, assert_same_bits, fit, loader, noisy_net, only_run, stop_at
+from support.processes import wait_until
 from support.watched import ODD_NAME, TEXT, watched_run
 
+from thalweg.runs.media import MediaFiles
 from thalweg.trackers import TensorBoard, Tracker, sync
 
 SCRIPT = """
@@ -104,6 +106,20 @@ def test_sync_gives_text_images_and_throughput_in_the_order_of_steps():
     sync(run, [collector(later := [], 8), collector(some := [], {"lr": 9})])
     assert later == [point for point in points if point.step > 8]
     assert (steps_of(some, "lr"), len(steps_of(some))) == ([10], 10)
+
+
+def test_text_that_is_saved_during_training_arrives_once_across_a_restart():
+    def sample(result):
+        MediaFiles(only_run().path).save_text(result.step, "sample", f"at {result.step}")
+        if result.step == 2:  # so that the sender meets a run that is still growing
+            wait_until(lambda: list(Path().glob("runs/*/trackers/sent-*.json")))
+
+    job = {"checkpoint_every": 4, "trackers": [collector(points := [])]}
+    with pytest.raises(Stop):
+        fit(**job, hooks=[sample, stop_at(6)])
+    fit(**job, hooks=[sample])
+    texts = [point.value for point in points if point.name == "media/sample"]
+    assert texts == [f"at {step}" for step in range(1, 11)]
 
 
 class Faulty:

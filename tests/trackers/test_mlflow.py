@@ -13,7 +13,7 @@ import pytest
 from mlflow import MlflowClient
 from support.jobs import Stop, assert_same_bits, fit, loader, loss, noisy_net, only_run, stop_at
 from support.processes import wait_until
-from support.watched import TEXT, watched_run
+from support.watched import TEXT, watched_run, with_every_kind_of_column
 
 import thalweg as tw
 from thalweg.runs.trackers import index
@@ -288,3 +288,13 @@ def test_text_images_and_throughput_arrive_once(database):
     assert (media / "sample/000000002.txt").read_text() == f"2{TEXT}"
     assert (media / "fakes/000000010.png").read_bytes() == run.media["fakes"][10].read_bytes()
     assert len([path for path in media.rglob("*") if path.is_file()]) == 5
+
+
+def test_the_rates_of_groups_arrive_under_names_that_mlflow_takes(database):
+    run = with_every_kind_of_column(fit(val=loader()))
+    sync(run, [tracker := MLflow(database)])
+    assert "sent 0 values" in sync(run)[0]
+    (mirror,) = mirrored(tracker)
+    rates = {key: value for key, value in mirror.data.metrics.items() if key.startswith("lr/")}
+    assert sorted(rates.values()) == [1e-3, 0.5]
+    assert mirror.data.metrics["val/code/ema/loss"] == run.summary["val/code/ema/loss"]

@@ -9,7 +9,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any
 
 from thalweg.core import checks
 from thalweg.runs.trackers import names, uris
@@ -135,7 +135,7 @@ class WandB(_BuiltIn):
     _: KW_ONLY
     entity: str | None = None
     group: str | None = None
-    mode: Literal["online", "offline"] | None = None
+    mode: str | None = None
     dir: str | os.PathLike[str] | None = None
     timeout: float = 30.0
 

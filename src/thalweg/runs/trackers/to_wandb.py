@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import wandb
 
@@ -43,7 +43,7 @@ class Writer:
             entity=tracker.entity,
             group=tracker.group,
             dir=str(tracker.dir),
-            mode=tracker.mode,
+            mode=cast(Any, tracker.mode),
             id=info.identity[:16],
             name=info.name,
             resume="allow" if is_online else None,
