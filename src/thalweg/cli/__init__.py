@@ -77,6 +77,7 @@ def runs(
     sort: str = "started",
     reverse: bool = False,
     filters: Annotated[tuple[str, ...], Parameter(name="--filter", show_default=False)] = (),
+    group: bool = False,
     json: bool = False,
 ) -> None:
     """List runs, with their results and the settings in which they differ.
@@ -86,11 +87,12 @@ def runs(
         sort: A field, such as val/loss, recipe.lr or model.width.
         reverse: Put the largest first.
         filters: Such as status=finished or 'val/loss<0.3'. Repeat it for several.
+        group: One row for the runs that differ only by seed, with mean and standard deviation.
         json: Print JSON, with every field.
     """
     from thalweg.cli.inspect_commands import list_runs
 
-    list_runs(root, sort=sort, reverse=reverse, filters=filters, as_json=json)
+    list_runs(root, sort=sort, reverse=reverse, filters=filters, group=group, as_json=json)
 
 
 @app.command
@@ -108,17 +110,18 @@ def show(run: str, /, *, root: Path = ROOT, json: bool = False) -> None:
 
 
 @app.command
-def diff(first: str, second: str, /, *, root: Path = ROOT) -> None:
+def diff(first: str, second: str, /, *, root: Path = ROOT, group: bool = False) -> None:
     """Print what differs between two runs: settings, code, data and results.
 
     Args:
         first: A run's path, its id, or a part of its id.
         second: Another.
         root: The folder that holds the runs.
+        group: Average each with the runs that differ from it only by seed.
     """
-    from thalweg.cli.inspect_commands import diff_runs
+    from thalweg.cli.inspect_commands import diff_groups, diff_runs
 
-    diff_runs(one_run(first, root), one_run(second, root))
+    (diff_groups if group else diff_runs)(one_run(first, root), one_run(second, root))
 
 
 @app.command

@@ -3,22 +3,33 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from thalweg.cli import query
-from thalweg.cli.run_summary import RunSummary, facts_of, metrics_of, settings_of, summarize
+from thalweg.cli import query, seed_tables
+from thalweg.cli.run_summary import (
+    RunSummary,
+    facts_of,
+    metrics_of,
+    settings_of,
+    summarize,
+    throughput_of,
+)
 from thalweg.cli.selection import runs_in
-from thalweg.cli.text import print_json, print_line, print_table, spelled
+from thalweg.cli.text import heading, print_json, print_line, print_table, spelled
 from thalweg.core.notices import logger
+from thalweg.core.units import format_bytes
+from thalweg.runs.listing import is_main_result
 from thalweg.runs.part_names import differing_keys, worth_naming
 
 _FIGURES = 4
 
 
 def list_runs(
-    root: Path, *, sort: str, reverse: bool, filters: Sequence[str], as_json: bool
+    root: Path, *, sort: str, reverse: bool, filters: Sequence[str], group: bool, as_json: bool
 ) -> None:
-    """Print a row for each run, with the settings that tell them apart."""
+    """Print a row for each run, with the settings that tell them apart, and for each group."""
     runs = {run["path"]: run for run in map(summarize, runs_in(root))}
-    rows: list[query.Fields] = [metrics_of(r) | settings_of(r) | facts_of(r) for r in runs.values()]
+    rows: list[query.Fields] = [
+        throughput_of(r) | metrics_of(r) | settings_of(r) | facts_of(r) for r in runs.values()
+    ]
     asked = []
     if names := {name for row in rows for name in row}:
         for text in filters:
@@ -29,21 +40,28 @@ def list_runs(
         rows = query.order(rows, asked[-1], reverse=reverse)
 
     shown = [runs[row["path"]] for row in rows]
+    groups = seed_tables.groups_of(shown, asked, reverse=reverse)
     if as_json:
-        print_json(shown)
+        print_json([seed_tables.as_json(found) for found in groups] if group else shown)
     elif not shown:
         logger.info(f"No run in {root}{' passes the filters' if runs else ''}.")
+    elif group:
+        seed_tables.print_groups(groups, asked, with_ids=True)
     else:
         readable = [run for run in shown if run["status"] != "unreadable"]
         metrics = sorted({name for run in readable for name in metrics_of(run)})
-        results = [name for name in metrics if name == "train/loss" or name.startswith("val/")]
+        results = [*filter(is_main_result, metrics)]
         settings = differing_keys([settings_of(run) for run in readable])
         columns = [*dict.fromkeys(["id", "status", "step", *settings, *results, *asked])]
         cells = [
             [spelled(row.get(name), _FIGURES if name in metrics else None) for name in columns]
             for row in rows
         ]
-        print_table([[_heading(name) for name in columns], *cells])
+        print_table([[heading(name) for name in columns], *cells])
+        if several := [found for found in groups if len(found) > 1]:
+            print_line("")
+            print_line("Runs that differ only by seed, with mean ± standard deviation:")
+            seed_tables.print_groups(several, asked, with_ids=False)
     for run in shown:
         if run["status"] == "unreadable":
             logger.info(run["error"])
@@ -56,9 +74,9 @@ def show_run(folder: Path, *, as_json: bool) -> None:
         print_json(run)
         return
     rows = []
-    for section in (facts_of(run), settings_of(run), metrics_of(run)):
+    for section in (facts_of(run), settings_of(run), metrics_of(run), _throughput(run)):
         rows += [[name, spelled(value)] for name, value in section.items() if value is not None]
-        rows.append(["", ""])
+        rows += [["", ""]] if section else []
     print_table(rows[:-1])
 
 
@@ -84,14 +102,29 @@ def diff_runs(first: Path, second: Path) -> None:
         print_line("They have the same settings, fingerprint and results.")
 
 
+def diff_groups(first: Path, second: Path) -> None:
+    """Print how two runs differ, each averaged with the other seeds in its folder."""
+    sides = []
+    for folder in (first, second):
+        _readable(folder)
+        runs = [*map(summarize, runs_in(folder.resolve().parent))]
+        groups = seed_tables.groups_of(runs)
+        sides += [g for g in groups if any(run["id"] == folder.resolve().name for run in g)]
+    if sides[0] == sides[1]:
+        raise ValueError("Both runs are in one group of seeds. To compare them, leave out --group.")
+    seed_tables.print_difference(sides)
+
+
+def _throughput(run: RunSummary) -> dict[str, str]:
+    forms = {"throughput/data_wait": "{:.1%}".format, "throughput/peak_memory": format_bytes}
+    return {
+        name: forms[name](value) if name in forms else f"{value:.6g}"
+        for name, value in throughput_of(run).items()
+    }
+
+
 def _readable(folder: Path) -> RunSummary:
     run = summarize(folder)
     if run["status"] == "unreadable":
         raise ValueError(run["error"])
     return run
-
-
-def _heading(name: str) -> str:
-    """Spell a setting as a job file does."""
-    is_argument = name.startswith(("config.model.", "config.loss.", "config.data."))
-    return name.removeprefix("config.") if is_argument else name

@@ -24,6 +24,8 @@ def field_named(name: str, names: Collection[str]) -> str:
         'config.model.width'
     """
     matches = [name] if name in names else sorted(n for n in names if n.endswith(f".{name}"))
+    # As "lr" is the recipe's, also beside the rates of its parameter groups.
+    matches = [n for n in matches if not n.startswith("recipe.groups.")] or matches
     if len(matches) > 1:
         raise ValueError(f"{name!r} could be {' or '.join(matches)}. Give the whole name.")
     if not matches:

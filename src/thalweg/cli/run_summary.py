@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from thalweg.core.settings import dotted
+from thalweg.runs.listing import recipe_settings
+from thalweg.runs.throughput import overall, read_throughput
 
 RunSummary = dict[str, Any]
 
 _FACTS = ("name", "status", "error", "model", "parameters", "batch_size", "planned_steps")
 _TABLES = ("recipe", "config", "summary", "fingerprint")
+_THROUGHPUT = "throughput"
 _TAIL = 2**16  # bytes
 
 
@@ -28,29 +31,42 @@ def summarize(folder: Path) -> RunSummary:
             "started": str(record["starts"][0]["time"]) if record["starts"] else None,
             "nondeterministic": record.get("nondeterministic") or None,
             **{name: dict(record[name]) for name in _TABLES},
+            _THROUGHPUT: overall(read_throughput(folder)),
         }
     except (OSError, ValueError) as error:
         problem = str(error)
     except (TypeError, LookupError, RecursionError) as error:
         problem = f"{folder / 'run.json'} is damaged ({error!r})."
     found |= dict.fromkeys((*_FACTS, "step", "started", "nondeterministic"))
-    found |= {name: {} for name in _TABLES}
+    found |= {name: {} for name in (*_TABLES, _THROUGHPUT)}
     return found | {"status": "unreadable", "error": problem}
 
 
 def facts_of(run: RunSummary) -> dict[str, Any]:
     """Return the summary's plain entries, such as the status and the step."""
-    return {name: value for name, value in run.items() if name not in _TABLES}
+    return {name: value for name, value in run.items() if name not in (*_TABLES, _THROUGHPUT)}
 
 
 def settings_of(run: RunSummary) -> dict[str, Any]:
     """Return the recipe and the config under dotted names."""
-    return dotted({"recipe": run["recipe"], "config": run["config"]})
+    return dotted({"recipe": recipe_settings(run["recipe"]), "config": run["config"]})
 
 
 def metrics_of(run: RunSummary) -> dict[str, Any]:
     """Return the summary, less `lr`, which would be taken for the recipe's."""
     return {name: value for name, value in run["summary"].items() if name != "lr"}
+
+
+def throughput_of(run: RunSummary) -> dict[str, Any]:
+    """Return the whole run's speed and memory, under the names that trackers have for them."""
+    return {f"{_THROUGHPUT}/{name}": value for name, value in run[_THROUGHPUT].items()}
+
+
+def record_of(run: RunSummary) -> dict[str, Any]:
+    """Return a finished run's `run.json`, and of any other run only the status."""
+    if run["status"] != "finished":
+        return {"status": run["status"]}
+    return _finished_record(Path(run["path"])) or _any_record(Path(run["path"]))
 
 
 def _finished_record(folder: Path) -> dict[str, Any] | None:

@@ -28,6 +28,12 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2), flush=True)
 
 
+def heading(name: str) -> str:
+    """Spell a setting as a job file does."""
+    is_argument = name.startswith(("config.model.", "config.loss.", "config.data."))
+    return name.removeprefix("config.") if is_argument else name
+
+
 def spelled(value: Any, figures: int | None = None) -> str:
     """Spell a value for a cell, rounding a float to `figures` if they are given."""
     if value is None:
