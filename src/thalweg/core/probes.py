@@ -62,8 +62,14 @@ class Probe:
             return {_column(name): _number(name, value) for name, value in values.items()}
 
 
-def is_probed(column: str) -> bool:
-    """Tell whether a column of the history comes from a probe."""
+def is_probed(column: str, *, has_groups: bool = False) -> bool:
+    """Tell whether a column of the history comes from a probe.
+
+    Args:
+        has_groups: The recipe has parameter groups, whose rates are under "lr/".
+    """
+    if has_groups and column.startswith("lr/"):
+        return False
     return column not in _COLUMNS and not column.startswith(_PREFIXES)
 
 

@@ -4,7 +4,7 @@ import csv
 import io
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, cast
 
 from thalweg.core.notices import printable
@@ -13,8 +13,11 @@ from thalweg.reporting.findings import CheckResults
 from thalweg.reporting.run_data import RunData
 from thalweg.runs.part_names import differing_keys, worth_naming
 from thalweg.runs.run import RunSource, as_run
+from thalweg.runs.seed_groups import seed_groups, shared_settings, spread
+from thalweg.runs.throughput import MEASURES, overall
 
 Runs = RunSource | Iterable[RunSource]
+Groups = dict[str, list[RunData]]
 
 _LONGEST_LABEL = 36
 
@@ -91,7 +94,58 @@ def table(runs: Sequence[RunData], checks_by_run: Sequence[CheckResults]) -> lis
         "seconds": [_figure(run.seconds, 3) for run in runs],
         "id": [Cell(run.id, run.id) for run in runs],
     }
-    return columns + [Column("State", name, cells) for name, cells in state.items()]
+    columns += [Column("State", name, cells) for name, cells in state.items()]
+    measured = [overall(run.throughput) for run in runs]
+    return columns + [
+        Column("Throughput", name, [_figure(values.get(name), 3) for values in measured])
+        for name in MEASURES
+        if any(name in values for values in measured)
+    ]
+
+
+def grouped_by_seed(runs: Sequence[RunData]) -> Groups:
+    """Return the runs in labelled groups, or nothing if no two differ only by seed."""
+    places = seed_groups([asdict(run.record) for run in runs])
+    groups = [[runs[place] for place in group] for group in places]
+    if len(groups) == len(runs):
+        return {}
+    names = [{run.record.name or "" for run in group} for group in groups]
+    by_name = [found.pop() if len(found) == 1 else "" for found in names]
+    several = [group for group in groups if len(group) > 1]
+    by_settings = _by_settings([*map(_settings_of, groups)])
+    # An unfinished run has the settings of a group, so may need its own label.
+    of_several = iter(_by_settings([*map(_settings_of, several)]) if several[1:] else ["mean"])
+    mixed = [next(of_several) if group[1:] else group[0].label for group in groups]
+    for labels in (by_name, by_settings, mixed):
+        if all(labels) and len(set(labels)) == len(groups):
+            return dict(zip(labels, groups, strict=True))
+    return {g[0].label + (f" and {len(g) - 1} more" if g[1:] else ""): g for g in groups}
+
+
+def group_table(groups: Groups, *, for_csv: bool = False) -> list[Column]:
+    """Lay out each group's settings, and the mean and standard deviation of its results."""
+    columns = [
+        Column("", "group", [Cell(label, label) for label in groups]),
+        Column("", "runs", [_figure(len(group)) for group in groups.values()]),
+    ]
+    tables = [*map(_settings_of, groups.values())]
+    for name in differing_keys(tables):
+        cells = [Cell(table.get(name), overview.spelled(table.get(name))) for table in tables]
+        columns.append(Column("Settings that differ", name, cells))
+    results = [[overview.results(run) for run in group] for group in groups.values()]
+    heading = "Mean ± standard deviation"
+    for name in overview.headline(dict.fromkeys(n for g in results for one in g for n in one)):
+        spreads = [spread(result.get(name) for result in group) for group in results]
+        cells = [Cell(s.mean, s.spelled(wording.number)) if s else _figure(None) for s in spreads]
+        columns.append(Column(heading, name, cells))
+        if for_csv:
+            columns.append(
+                Column(heading, f"{name} std", [_figure(s.std if s else None) for s in spreads])
+            )
+    statuses = [Cell(group[0].status, group[0].status) for group in groups.values()]
+    ids = [" ".join(run.id for run in group) for group in groups.values()]
+    columns.append(Column("State", "status", statuses))
+    return columns + [Column("State", "ids", [Cell(text, text) for text in ids])] * for_csv
 
 
 def as_csv(columns: Sequence[Column]) -> str:
@@ -117,19 +171,28 @@ def _as_text(text: str) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def _labels(runs: Sequence[RunData]) -> list[str]:
-    """Choose the first of names, differing settings, ids and paths that tells the runs apart."""
-    by_settings: list[tuple[str, ...]] = [()] * len(runs)
-    columns = differing_settings(runs).items()
+def _settings_of(group: Sequence[RunData]) -> dict[str, Any]:
+    return shared_settings([overview.settings(run) for run in group])
+
+
+def _by_settings(tables: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Label each table by as few of its settings as will do, or by "" if that is too long."""
+    by_settings: list[tuple[str, ...]] = [()] * len(tables)
+    columns = [(name, [table.get(name) for table in tables]) for name in differing_keys(tables)]
     # The most varied setting first, and then only those that part some runs that are still alike.
     for name, values in sorted(columns, key=lambda column: -len(set(map(repr, column[1])))):
         pairs = (f"{name.removeprefix('config.')}={overview.spelled(value)}" for value in values)
         longer = [(*label, pair) for label, pair in zip(by_settings, pairs, strict=True)]
         if len(set(longer)) > len(set(by_settings)):
             by_settings = longer
+    return [label if len(label) <= _LONGEST_LABEL else "" for label in map(", ".join, by_settings)]
+
+
+def _labels(runs: Sequence[RunData]) -> list[str]:
+    """Choose the first of names, differing settings, ids and paths that tells the runs apart."""
     for labels in (
         [run.record.name or "" for run in runs],
-        [label if len(label) <= _LONGEST_LABEL else "" for label in map(", ".join, by_settings)],
+        _by_settings([overview.settings(run) for run in runs]),
         [run.id for run in runs],
     ):
         if all(labels) and len(set(labels)) == len(runs):

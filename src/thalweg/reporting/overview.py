@@ -6,15 +6,18 @@ from collections.abc import Collection
 from typing import Any
 
 from thalweg.core.settings import dotted
-from thalweg.core.units import format_seconds
+from thalweg.core.units import format_bytes, format_seconds
 from thalweg.engine.recipe import Recipe
 from thalweg.reporting import wording
 from thalweg.reporting.charts.chart import Array, finite
 from thalweg.reporting.run_data import RunData
+from thalweg.runs.listing import is_main_result, recipe_settings
+from thalweg.runs.throughput import overall
 
 # Shown even at their defaults, since a reader who does not know those will look for them.
 _ALWAYS = ("optimizer", "lr", "schedule", "precision", "seed")
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Recipe)}
+_DEFAULTS["val_every"] = None
 _MOST_AVERAGED = 100
 
 
@@ -40,9 +43,9 @@ def results(run: RunData) -> dict[str, float]:
 def headline(names: Collection[str]) -> list[str]:
     """Choose the results to show. Beside those of validation, the loss stands for training's."""
     ordered = sorted(names, key=lambda name: not name.startswith("val/"))
-    if "val/loss" not in names:
+    if not any(name.startswith("val/") for name in names):
         return ordered
-    return [name for name in ordered if name.startswith("val/") or name == "train/loss"]
+    return [*filter(is_main_result, ordered)]
 
 
 def tiles(run: RunData) -> list[Tile]:
@@ -68,7 +71,7 @@ def tiles(run: RunData) -> list[Tile]:
         clock = f"{seconds:.2g} s" if seconds < 60 else format_seconds(seconds)
         detail = wording.counted(restarts, "restart") if restarts else "in one go"
         found.append(Tile("training time", clock, detail))
-    return found
+    return found + _throughput_tiles(run)
 
 
 def settings(run: RunData) -> dict[str, Any]:
@@ -76,7 +79,7 @@ def settings(run: RunData) -> dict[str, Any]:
     record = run.record
     facts = {"model": record.model, "parameters": record.parameters}
     facts |= {"batch_size": record.batch_size}
-    return facts | dotted({**record.recipe, "config": record.config})
+    return facts | dotted({**recipe_settings(record.recipe), "config": record.config})
 
 
 def is_default(name: str, value: Any) -> bool:
@@ -88,6 +91,19 @@ def is_default(name: str, value: Any) -> bool:
 def spelled(value: Any) -> str:
     """Write a setting as a script would, less the quotes."""
     return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else str(value)
+
+
+def _throughput_tiles(run: RunData) -> list[Tile]:
+    found, measured = [], overall(run.throughput)
+    if (speed := measured.get("items_per_second")) is not None:
+        found.append(Tile("speed", wording.number(speed, 3), "samples or tokens a second"))
+    if (share := measured.get("data_wait")) is not None:
+        found.append(Tile("waiting for data", f"{share:.0%}", "of the steps' time"))
+    if (peak := measured.get("peak_memory")) is not None:
+        on_cpu = all(str(start["device"]).startswith("cpu") for start in run.record.starts)
+        holder = "of the process" if on_cpu else "of the device"
+        found.append(Tile("peak memory", format_bytes(peak), holder))
+    return found
 
 
 def _last_updates(run: RunData) -> Array:

@@ -1,5 +1,6 @@
 """All that a run's folder holds, each part read once and only if it is asked for."""
 
+import re
 from functools import cached_property
 from typing import Any
 
@@ -10,9 +11,11 @@ from thalweg.diagnostics.landscape.result import Landscape
 from thalweg.diagnostics.store import DiagnosticsStore
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.layers import TensorHistory
+from thalweg.runs.media import Media
 from thalweg.runs.metrics import History, read_summary
 from thalweg.runs.record import Record
 from thalweg.runs.run import Run
+from thalweg.runs.throughput import Throughput
 
 
 class RunData:
@@ -48,6 +51,24 @@ class RunData:
         return read_summary(RunDirectory(self.path).metrics)
 
     @cached_property
+    def throughput(self) -> Throughput:
+        """As `Run.throughput`."""
+        return self._run.throughput
+
+    @cached_property
+    def media(self) -> Media:
+        """As `Run.media`."""
+        return self._run.media
+
+    @cached_property
+    def val_sets(self) -> dict[str, str]:
+        """What each validation set's columns start with, by its name. A lone set's name is ""."""
+        if "val/loss" in self.history:
+            return {"": "val/"}
+        found = (re.fullmatch("(val/([^/]+)/)loss", name) for name in self.history)
+        return {match[2]: match[1] for match in found if match}
+
+    @cached_property
     def landscapes(self) -> dict[str, Landscape]:
         """The stored landscapes that can be read, by name."""
         return self.diagnostics.landscapes()
@@ -71,6 +92,10 @@ class RunData:
         """The time spent training, over all starts."""
         times = self.column("seconds")
         return float(times[known][-1]) if (known := np.isfinite(times)).any() else None
+
+    def has(self, name: str) -> bool:
+        """Tell whether a numeric column of the history has a value at any step."""
+        return not np.isnan(self.column(name)).all()
 
     def column(self, name: str) -> NDArray[Any]:
         """Return a numeric column of the history. One that the run lacks is all NaN."""

@@ -1,7 +1,8 @@
 """Charts of the runs' histories."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import chain
 
 import numpy as np
@@ -34,6 +35,9 @@ _TITLES = {
     "grad_norm": "gradient norm",
     "loss_scale": "loss scale",
     "throughput": "throughput",
+    "throughput/items_per_second": "samples or tokens a second",
+    "throughput/data_wait": "share of time waiting for data",
+    "throughput/peak_memory": "peak memory, GB",
 }
 _SPLITS = {"train": "training", "val": "validation"}
 _SKIP = Events("skipped step", np.empty(0), "cross", RED)
@@ -43,15 +47,23 @@ _RESTART = Events("restart", np.empty(0), "rule", GREY)
 
 def curve_names(runs: Sequence[RunData]) -> list[str]:
     """Name the curves: each metric, what the optimizer saw, and whatever probes recorded."""
-    columns = [name for run in runs for name in run.history]
-    metrics = [name.partition("/")[2] for name in columns if _split_of(name)]
-    names = ["loss", *metrics, *_TITLES, *filter(is_probed, columns)]
+    metrics = [_metric_of(run, name) for run in runs for name in run.history if _split_of(name)]
+    probed = [
+        name for run in runs for name in run.history if is_probed(name, has_groups=_has_groups(run))
+    ]
+    # A lone measurement of throughput is no curve, and the report's top has it.
+    is_long = any(len(run.throughput["step"]) > 1 for run in runs)
+    others = [name for name in _TITLES if is_long or not name.startswith("throughput/")]
+    names = ["loss", *metrics, *others, *probed]
     return [name for name in dict.fromkeys(names) if columns_of(runs, name)]
 
 
 def columns_of(runs: Sequence[RunData], name: str) -> list[str]:
     """Return the columns behind a curve, leaving out those with nothing to draw."""
-    candidates = (*(f"{split}/{name}" for split in _SPLITS), name)
+    prefixes = ["train/", "val/", *(prefix for run in runs for prefix in _val_prefixes(run))]
+    candidates = [*(prefix + name for prefix in dict.fromkeys(prefixes)), name]
+    if name == "lr" and len(runs) == 1:
+        candidates += _group_rates(runs[0])
     return [column for column in candidates if any(len(_points(run, column)[0]) for run in runs)]
 
 
@@ -64,10 +76,16 @@ def curve_chart(runs: Sequence[RunData], name: str, *, log: bool | None = None) 
             curve, split = Series(column, *_points(run, column)), _split_of(column)
             if len(runs) > 1:
                 colour, variant = colour_and_variant(number)
-                label = f"{run.label}, {split or column}" if len(columns) > 1 else run.label
+                part = _look(run, column)[0] if split else column
+                label = f"{run.label}, {part}" if len(columns) > 1 else run.label
                 curve = replace(curve, name=label, colour=colour, variant=variant + place)
             elif split:
-                curve = replace(curve, name=split, colour=BLUE if split == "training" else ORANGE)
+                label, colour, variant = _look(run, column)
+                curve = replace(curve, name=label, colour=colour, variant=variant)
+            elif column in (rates := _group_rates(run)):
+                # Dotted, since the report's curves share one key and their colours.
+                colour, _ = colour_and_variant(1 + rates.index(column))
+                curve = replace(curve, colour=colour, variant=2)
             else:
                 curve = replace(curve, listed=len(columns) > 1)
             series += _downsampled(curve, column, most=max(_MOST_POINTS // len(runs), 400))
@@ -78,10 +96,12 @@ def curve_chart(runs: Sequence[RunData], name: str, *, log: bool | None = None) 
         is_magnitude = metric in ("grad_norm", "loss_scale", "sharpness") or "loss" in metric
         values = np.concatenate([one.y for one in series])
         # The rates of a sweep span decades, but so does the tail of a cosine, to no purpose.
-        is_sweep = name == "lr" and len(runs) > 1 and values.min() > values.max() / 1e4
+        is_sweep = name == "lr" and len(series) > 1 and values.min() > values.max() / 1e4
         log = (is_magnitude or is_sweep) and is_logarithmic(values)
     title = _TITLES.get(name) or f"{_split_of(name)} {metric}".strip()
     unit = "steps per second" if name == "throughput" else title
+    if any(name in _group_rates(run) for run in runs):
+        title, unit = f"learning rate of {name.removeprefix('lr/')}", _TITLES["lr"]
     title = title[:1].upper() + title[1:]
     return Chart(title, STEPS, Axis(unit, log), series, _events(runs), compares=len(runs) > 1)
 
@@ -90,8 +110,65 @@ def curve_charts(runs: Sequence[RunData]) -> dict[str, Chart]:
     """Draw every curve. Several runs get a chart for each split, which keeps them legible."""
     names = curve_names(runs)
     if len(runs) > 1:
+        names += [name for run in runs for name in _group_rates(run)]
         names = list(dict.fromkeys(chain.from_iterable(columns_of(runs, name) for name in names)))
     return {name: curve_chart(runs, name) for name in names}
+
+
+def over_seeds(chart: Chart, name: str, groups: Mapping[str, Sequence[RunData]]) -> Chart:
+    """Draw a comparison's chart again, as each group's mean between faint lines for its runs."""
+    series: list[Series] = []
+    most = max(_MOST_POINTS // sum(map(len, groups.values())), 400)
+    for number, (label, runs) in enumerate(groups.items()):
+        colour, variant = colour_and_variant(number)
+        curves = [Series(label, *_points(run, name), colour) for run in runs]
+        if not (curves := [curve for curve in curves if len(curve.x)]):
+            continue
+        # Only where all runs have a value, or the mean would jump when one of them stops.
+        steps = reduce(np.intersect1d, (curve.x for curve in curves))
+        values = [curve.y[np.searchsorted(curve.x, steps)] for curve in curves]
+        if len(curves) > 1:
+            for curve in curves:
+                *_, smooth = _downsampled(curve, name, most)
+                series.append(replace(smooth, style="faint", listed=False))
+        mean = replace(curves[0], x=steps, y=np.mean(values, 0), variant=variant)
+        series += [*_downsampled(mean, name, most)][-1:]
+    return replace(chart, series=sorted(series, key=lambda one: one.style != "faint"))
+
+
+def _has_groups(run: RunData) -> bool:
+    return bool(run.record.recipe.get("groups"))
+
+
+def _group_rates(run: RunData) -> list[str]:
+    return [name for name in run.history if name.startswith("lr/") and _has_groups(run)]
+
+
+def _val_prefixes(run: RunData) -> dict[str, tuple[str, str, int]]:
+    """Return the name, colour and dashes of each set and of its EMA, by how its columns start."""
+    found = {}
+    for number, (name, prefix) in enumerate(run.val_sets.items()):
+        label, (colour, _) = f"validation {name}".strip(), colour_and_variant(1 + number)
+        found[prefix] = label, colour, 0
+        if f"{prefix}ema/loss" in run.history and "train/ema/loss" not in run.history:
+            found[f"{prefix}ema/"] = f"{label}, EMA", colour, 1
+    return found
+
+
+def _prefix_of(run: RunData, column: str) -> str:
+    """Return what comes before the metric in a column of training or validation."""
+    known = [prefix for prefix in _val_prefixes(run) if column.startswith(prefix)]
+    return max(known, key=len, default=column.partition("/")[0] + "/")
+
+
+def _metric_of(run: RunData, column: str) -> str:
+    return column.removeprefix(_prefix_of(run, column))
+
+
+def _look(run: RunData, column: str) -> tuple[str, str, int]:
+    """Return the name, colour and dashes of a curve of training or validation."""
+    plain = _split_of(column), BLUE if column.startswith("train/") else ORANGE, 0
+    return _val_prefixes(run).get(_prefix_of(run, column), plain)
 
 
 def _split_of(column: str) -> str:
@@ -102,7 +179,10 @@ def _split_of(column: str) -> str:
 def _points(run: RunData, column: str) -> tuple[Array, Array]:
     """Return the steps at which a column is finite, and its values there."""
     history, steps = run.history, run.history["step"]
-    if column == "throughput" and column not in history and "seconds" in history:
+    if column.startswith("throughput/") and column in _TITLES and column not in history:
+        steps, values = run.throughput["step"], run.throughput[column.partition("/")[2]]
+        values = values / 1e9 if column.endswith("memory") else values
+    elif column == "throughput" and column not in history:
         with np.errstate(all="ignore"):
             values = np.diff(steps, prepend=0) / np.diff(history["seconds"], prepend=0)
         values[values <= 0] = np.nan

@@ -33,7 +33,8 @@ def curve(
 
     Args:
         name: A metric, for both training and validation; a column of the history, such as
-            "val/loss", "grad_norm" or "sharpness"; or "throughput".
+            "val/loss", "grad_norm" or "sharpness"; "throughput", in steps a second; or a measure
+            of `Run.throughput`, such as "throughput/data_wait".
         log: None makes the axis logarithmic if that suits the values.
 
     Example:

@@ -1,5 +1,6 @@
 """Faults that show in the losses: spikes, a lack of progress, and a bad validation."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -17,6 +18,7 @@ _FEWEST_FOR_A_TREND = 50
 _STRETCH = 20  # losses needed for a median that can be compared with another
 _WINDOW = 100  # losses that make the recent level
 _MOST_WINDOWS = 2000
+_ROUNDING = 0.01  # of a sum in bfloat16
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,7 @@ def no_progress(run: RunData) -> Iterator[Finding]:
         return
     if len(losses) < _FEWEST_FOR_A_TREND:
         raise CheckSkippedError("there are too few updates")
+    _require_one_loss(run)
     tenth = len(losses) // 10
     # The first tenth as well, since a slow fall in much noise shows only between long stretches.
     start, end = max(_start(losses), _start(losses, tenth)), float(np.median(losses[-tenth:]))
@@ -146,29 +149,34 @@ def no_progress(run: RunData) -> Iterator[Finding]:
 
 def bad_validation_loss(run: RunData) -> Iterator[Finding]:
     """Find a validation loss that is not finite, or far worse than that of the untrained model."""
-    if "val/loss" not in run.history:
+    if not run.val_sets:
         raise CheckSkippedError("there has been no validation")
-    result = run.summary.get("val/loss", 0.0)
-    last = run.latest.get("val/loss", 0.0) if np.isfinite(result) else result
+    for column, subject in _validation_losses(run).items():
+        yield from _bad_validation_loss(run, column, subject)
+
+
+def _bad_validation_loss(run: RunData, column: str, subject: str) -> Iterator[Finding]:
+    result = run.summary.get(column, 0.0)
+    last = run.latest.get(column, 0.0) if np.isfinite(result) else result
     if not np.isfinite(last):
         yield Finding(
             kind="spoilt_validation",
             severity="warning" if np.isfinite(result) else "problem",
-            title="The validation loss is not finite.",
+            title=f"{subject} is not finite.",
             evidence=f"The last validation gave {last}.",
             next_step="If training overflowed too, mend that first. Else look for NaN or infinite "
             "values in the validation data, and for a layer that overflows only in eval mode.",
         )
         return
     _, losses = _training_losses(run)
-    if len(losses) < _FEWEST:
+    if len(losses) < _FEWEST or _has_several_losses(run):
         return
     start, end = _start(losses), _end(losses)
-    best = finite(run.column("val/loss")).min(initial=result)
+    best = finite(run.column(column)).min(initial=result)
     if 0 < 2 * start < best and end < start / 2:
         yield Finding(
             kind="spoilt_validation",
-            title="The validation loss is far above the loss before training.",
+            title=f"{subject} is far above the loss before training.",
             evidence=f"At best it was {number(best, 3)}, while the training loss fell from "
             f"{number(start, 3)} to {number(end, 3)}.",
             next_step="Check that both sets are preprocessed and labelled alike, and that the "
@@ -178,28 +186,37 @@ def bad_validation_loss(run: RunData) -> Iterator[Finding]:
 
 def overfitting(run: RunData) -> Iterator[Finding]:
     """Find a validation loss that has left its best behind while the training loss fell."""
-    known = np.isfinite(val := run.column("val/loss"))
-    when, val = run.history["step"][known], val[known]
-    if len(val) < 3:
+    subjects = _validation_losses(run)
+    if not (columns := [name for name in subjects if len(finite(run.column(name))) >= 3]):
         raise CheckSkippedError("there are fewer than three validations")
+    _require_one_loss(run)
+    for column in columns:
+        yield from _overfitting(run, column, subjects[column])
+
+
+def _overfitting(run: RunData, column: str, subject: str) -> Iterator[Finding]:
+    known = np.isfinite(val := run.column(column))
+    when, val = run.history["step"][known], val[known]
     best = int(val.argmin())
     # The last two, since one high validation may be noise; and by more than a fitted model's is.
     margin = max(abs(val[best]) / 10, (val[0] - val[best]) / 20)
     if val[-1] <= val[best] + margin or val[-2] <= val[best] + margin / 2:
         return
     steps, losses = _training_losses(run)
-    edges = np.r_[0, when]
-    epochs = [losses[(edges[i] < steps) & (steps <= edges[i + 1])] for i in (best, len(val) - 1)]
+    since = np.r_[0, when[:-1]]
+    if run.record.recipe.get("val_every"):  # a few steps, unlike an epoch, are a noisy sample
+        since = np.minimum(since, when - _STRETCH)
+    spans = [losses[(since[i] < steps) & (steps <= when[i])] for i in (best, len(val) - 1)]
     # Below its start as well, since a loss that comes back from a blow-up has fitted nothing.
-    if not all(map(len, epochs)) or epochs[1].mean() >= min(epochs[0].mean(), _start(losses)):
+    if not all(map(len, spans)) or spans[1].mean() >= min(spans[0].mean(), _start(losses)):
         return
     kept = run.record.best_step
     yield Finding(
         kind="overfitting",
-        title="The validation loss rose while the training loss fell.",
+        title=f"{subject} rose while the training loss fell.",
         evidence=f"From step {when[best]:,} to step {when[-1]:,}, validation went from "
         f"{number(val[best], 3)} to {number(val[-1], 3)} and training from "
-        f"{number(epochs[0].mean(), 3)} to {number(epochs[1].mean(), 3)}.",
+        f"{number(spans[0].mean(), 3)} to {number(spans[1].mean(), 3)}.",
         next_step=(
             "Keep the best weights with keep_best=True, or stop there with early_stopping=True."
             if kept is None
@@ -208,6 +225,34 @@ def overfitting(run: RunData) -> Iterator[Finding]:
         + " More data, augmentation, dropout or weight decay would put off the rise.",
         steps=(int(when[best]),),
     )
+
+
+def _validation_losses(run: RunData) -> dict[str, str]:
+    """Return the column of each validation set's loss, with the words that a sentence calls it."""
+    return {
+        f"{prefix}loss": "The validation loss" + (f" on “{name}”" if name else "")
+        for name, prefix in run.val_sets.items()
+    }
+
+
+def _has_several_losses(run: RunData) -> bool:
+    """Tell whether the loss is the sum of those that children of the model are updated by."""
+    found = (re.fullmatch("train/([^/]+)/loss", name) for name in run.history)
+    parts = {match[1]: run.column(match[0]) for match in found if match}
+    if len(parts) > 1 and run.layers:  # since one loss may also report its own terms
+        children = {name.partition(".")[0] for name in run.layers}
+        parts = {child: part for child, part in parts.items() if child in children}
+    if len(parts) < 2:
+        return False
+    total, terms = run.column("train/loss"), np.array([*parts.values()])
+    rows = np.isfinite(total) & np.isfinite(terms).all(axis=0)
+    error = np.abs(terms[:, rows].sum(axis=0) - total[rows])
+    return bool((error <= _ROUNDING * np.abs(terms[:, rows]).sum(axis=0)).all())
+
+
+def _require_one_loss(run: RunData) -> None:
+    if _has_several_losses(run):
+        raise CheckSkippedError("there are several losses, which may be meant to compete")
 
 
 def _training_losses(run: RunData) -> tuple[Array, Array]:

@@ -68,7 +68,7 @@ def overflows(run: RunData) -> Iterator[Finding]:
         if others := len(commonest[_MOST_PLACES:]):
             evidence += f" The chart of the loss marks {counted(others, 'rarer place')} as well."
         remedy = _REMEDIES.get(phase, "")
-        if "loss_scale" in history and phase != "input":
+        if run.has("loss_scale") and phase != "input":
             remedy += ' If it is only float16 that overflows, try precision="bf16".'
         yield Finding(
             kind="overflow",
@@ -83,7 +83,7 @@ def overflows(run: RunData) -> Iterator[Finding]:
 
 def collapsing_scale(run: RunData) -> Iterator[Finding]:
     """Find a loss scale that fell further than its search for a level explains."""
-    if "loss_scale" not in run.history:
+    if not run.has("loss_scale"):
         raise CheckSkippedError("there is no loss scaler")
     if (row := _collapse(run)) is None:
         return

@@ -13,6 +13,7 @@ from thalweg.core.notices import printable
 from thalweg.reporting import comparison, overview, wording
 from thalweg.reporting.charts.chart import colour_and_variant
 from thalweg.reporting.findings import run_checks
+from thalweg.reporting.page.galleries import galleries
 from thalweg.reporting.page.sections import sections
 from thalweg.reporting.run_data import RunData
 
@@ -28,7 +29,7 @@ def run_page(run: RunData) -> str:
     if record.name:
         byline.append(run.id)
     facts = {"byline": byline, "tiles": overview.tiles(run), "checks": run_checks(run)}
-    return _render("run.html", [run], settings, run=run, **facts)
+    return _render("run.html", [run], {}, settings, run=run, **facts)
 
 
 def comparison_page(runs: Sequence[RunData]) -> str:
@@ -36,19 +37,27 @@ def comparison_page(runs: Sequence[RunData]) -> str:
     checks_by_run = [run_checks(run) for run in runs]
     columns, differing = comparison.table(runs, checks_by_run), comparison.differing_settings(runs)
     shared = {name: v for name, v in overview.settings(runs[0]).items() if name not in differing}
+    groups = comparison.grouped_by_seed(runs)
     return _render(
         "comparison.html",
         runs,
+        groups,
         shared,
         checks_by_run=checks_by_run,
         columns=columns,
         csv=comparison.as_csv(columns),
+        group_columns=comparison.group_table(groups) if groups else [],
+        group_csv=comparison.as_csv(comparison.group_table(groups, for_csv=True)),
         differing_code=comparison.differing_code(runs),
     )
 
 
 def _render(
-    template: str, runs: Sequence[RunData], settings: Mapping[str, Any], **values: Any
+    template: str,
+    runs: Sequence[RunData],
+    groups: comparison.Groups,
+    settings: Mapping[str, Any],
+    **values: Any,
 ) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(_source),
@@ -63,7 +72,8 @@ def _render(
     defaults = {n: value for n, value in settings.items() if overview.is_default(n, value)}
     return environment.get_template(template).render(
         runs=runs,
-        sections=sections(runs),
+        sections=sections(runs, groups),
+        galleries=galleries(runs),
         chosen={name: value for name, value in settings.items() if name not in defaults},
         defaults=defaults,
         version=importlib.metadata.version("thalweg"),

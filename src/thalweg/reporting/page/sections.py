@@ -11,8 +11,9 @@ from thalweg.diagnostics.landscape.plotting import is_logarithmic
 from thalweg.diagnostics.landscape.result import Landscape
 from thalweg.reporting.charts import landscapes, layers
 from thalweg.reporting.charts.chart import Array, Chart, finite
-from thalweg.reporting.charts.curves import curve_charts
+from thalweg.reporting.charts.curves import curve_charts, over_seeds
 from thalweg.reporting.charts.embedding import describe_embedding, embedding_chart
+from thalweg.reporting.comparison import Groups
 from thalweg.reporting.page.panels import Panel, Section, View, Views
 from thalweg.reporting.run_data import RunData
 
@@ -25,14 +26,14 @@ _TITLES = {
 _DIAGNOSE = "Not measured. Call tw.diagnose(run, loss, data), then tw.report(run) again."
 
 
-def sections(runs: Sequence[RunData]) -> list[Section]:
+def sections(runs: Sequence[RunData], groups: Groups) -> list[Section]:
     """Draw all that the runs hold. What cannot be overlaid gets a control to choose the run."""
     curves = curve_charts(runs)
     sharpness = curves.pop("sharpness", None)
     no_layers = "No statistics are stored. A run writes them with its checkpoints."
     # Each absence comes after its panels, since damage shows only when a file is read.
     return [
-        Section("Curves", _curves([*curves.values()]), "No step is recorded yet."),
+        Section("Curves", _curves(curves, groups), "No step is recorded yet."),
         Section("Landscapes", _of_each(runs, _landscapes), _DIAGNOSE),
         Section("Curvature", _curvature(runs, sharpness), _absence(runs[0], "spectrum")),
         Section("Layers", _layers(runs), runs[0].layers_error or no_layers),
@@ -40,10 +41,20 @@ def sections(runs: Sequence[RunData]) -> list[Section]:
     ]
 
 
-def _curves(charts: Sequence[Chart]) -> list[Panel]:
+def _curves(curves: Mapping[str, Chart], groups: Groups) -> list[Panel]:
+    if not (charts := [*curves.values()]):
+        return []
     is_noisy = any(series.style == "faint" for chart in charts for series in chart.series)
     text = "A faint curve shows single steps, and the bold line through it their mean."
-    return [Panel({(): View(charts, text if is_noisy else "")}, shares_key=True)] if charts else []
+    each = View(charts, text if is_noisy else "")
+    if not groups:
+        return [Panel({(): each}, shares_key=True)]
+    means = View(
+        [over_seeds(chart, name, groups) for name, chart in curves.items()],
+        "A bold line is the mean over a group's seeds, and a faint one is one of them.",
+    )
+    views: Views = {("mean over seeds",): means, ("each run",): each}
+    return [Panel(views, ["Show"], shares_key=True)]
 
 
 def _curvature(runs: Sequence[RunData], sharpness: Chart | None) -> list[Panel]:
