@@ -254,8 +254,8 @@ JOBS = {
     "own-loop-rollback": Job(SGD | GUARD, own_loop=True, **SPIKE),
 }
 
-# Named here, so that a field which a later release adds is not taken for a difference.
 OPTIONAL_COLUMNS = ("loss_scale", "bad_batch", "bad_rank", "rolled_back_to")
+# Named here, so that a field which a later release adds is not taken for a difference.
 STEP_FIELDS = (
     *("step", "loss", "metrics", "lr", "grad_norm", "loss_scale", "skipped"),
     *("culprit", "phase", "bad_batch", "bad_rank", "rolled_back_to"),

@@ -261,8 +261,12 @@ def test_a_job_file_mirrors_to_wandb(job, command, tmp_path, monkeypatch):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
     table = '[trackers.wandb]\nproject = "demo"\nmode = "offline"\ndir = "logs"\ntimeout = 120\n'
     job.write_text(f"{job.read_text(encoding='utf-8')}\n{table}", encoding="utf-8")
-    assert "Warning" not in command.run("train", job).err
+    assert "Warning" not in command.run_in_new_interpreter("train", job).err
     (log,) = job.parent.glob("logs/wandb/offline-run-*/*.wandb")
     assert b"train/loss" in log.read_bytes()
+    monkeypatch.setenv("WANDB_DIR", str(tmp_path / "later"))
+    synced = command.run_in_new_interpreter("sync", job.parent / "runs", "--wandb", "other")
+    assert "project other" in synced.out
+    assert len(list(tmp_path.glob("later/wandb/offline-run-*/*.wandb"))) == 1
     refused = command.run("train", job, "trackers.wandb.mode=dry", code=1)
     assert "trackers.wandb.mode" in refused.err

@@ -8,9 +8,18 @@ import numpy as np
 import pytest
 import torch
 from support.jobs import Stop, fit, loader, mlp, only_run, stop_at
-from support.watched import ODD_NAME, TEXT, rewritten, watched_run, with_every_kind_of_column
+from support.watched import (
+    ODD_NAME,
+    TEXT,
+    rewritten,
+    watched_run,
+    with_every_kind_of_column,
+    write_throughput,
+)
 
 import thalweg as tw
+from thalweg.reporting.charts.curves import curve_chart, over_seeds
+from thalweg.reporting.comparison import open_runs
 from thalweg.reporting.findings import run_checks
 from thalweg.reporting.run_data import RunData
 from thalweg.runs.media import MediaFiles
@@ -98,6 +107,15 @@ def test_seeds_are_averaged_in_a_table_a_csv_file_and_the_curves(visit):
     report.choose("Show", "each run")
     assert len(report.traces("Training loss")) == 5
     assert len(report.texts("#samples .gallery:last-child pre")) == 5
+
+
+def test_throughput_is_averaged_though_each_seed_measured_it_at_other_steps():
+    runs = [fit(recipe=tw.Recipe(epochs=2, seed=seed)) for seed in (0, 1)]
+    write_throughput(runs[0].path, [(4, 5, 100, 0, 1), (9, 5, 100, 0, 1)])
+    write_throughput(runs[1].path, [(3, 5, 300, 0, 1), (10, 5, 300, 0, 1)])
+    opened, name = open_runs(runs), "throughput/items_per_second"
+    mean = over_seeds(curve_chart(opened, name), name, {"both": opened}).series[-1]
+    assert (mean.style, mean.x.tolist(), mean.y.tolist()) == ("line", [4, 9], [200, 200])
 
 
 def test_an_unfinished_seed_stands_apart_from_the_mean():

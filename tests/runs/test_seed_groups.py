@@ -76,5 +76,6 @@ def test_the_spread_is_the_sample_standard_deviation_and_hides_no_divergence():
     values = [0.3, 1e3, -7.0]
     assert spread(values) == pytest.approx((statistics.mean(values), statistics.stdev(values)))
     assert (spread([2.0]), spread([None])) == ((2.0, None), None)
+    assert spread([0.825] * 3) == (0.825, 0)
     assert math.isnan(spread([1.0, "nan"]).mean)
     assert spread([1.0, math.inf]).mean == math.inf

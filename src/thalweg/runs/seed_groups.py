@@ -1,6 +1,7 @@
 """Finding the runs that differ only by seed, and averaging them. Nothing here needs torch."""
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -81,7 +82,7 @@ def spread(values: Iterable[float | None]) -> Spread | None:
     """
     if not (known := [float(value) for value in values if value is not None]):
         return None
-    mean = sum(known) / len(known)
+    mean = statistics.mean(known)  # exact, so that equal values have no spread
     distance = math.hypot(*(value - mean for value in known))
     return Spread(mean, distance / math.sqrt(len(known) - 1) if len(known) > 1 else None)
 

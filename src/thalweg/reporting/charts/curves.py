@@ -126,7 +126,9 @@ def over_seeds(chart: Chart, name: str, groups: Mapping[str, Sequence[RunData]])
             continue
         # Only where all runs have a value, or the mean would jump when one of them stops.
         steps = reduce(np.intersect1d, (curve.x for curve in curves))
-        values = [curve.y[np.searchsorted(curve.x, steps)] for curve in curves]
+        if name.startswith("throughput/"):  # measured by the clock, so at other steps in each run
+            steps = min((curve.x for curve in curves), key=lambda x: x[-1])
+        values = [np.interp(steps, curve.x, curve.y) for curve in curves]
         if len(curves) > 1:
             for curve in curves:
                 *_, smooth = _downsampled(curve, name, most)
