@@ -254,6 +254,7 @@ JOBS = {
     "own-loop-rollback": Job(SGD | GUARD, own_loop=True, **SPIKE),
 }
 
+OPTIONAL_COLUMNS = ("loss_scale", "bad_batch", "bad_rank", "rolled_back_to")
 # Named here, so that a field which a later release adds is not taken for a difference.
 STEP_FIELDS = (
     *("step", "loss", "metrics", "lr", "grad_norm", "loss_scale", "skipped"),
@@ -274,7 +275,8 @@ def columns(prefix: str, history: History) -> Result:
     return {
         f"{prefix}/{name}": [repr(value) for value in np.asarray(column, object).tolist()]
         for name, column in history.items()
-        if name != "seconds"
+        # Earlier releases leave out a column that has no value.
+        if name != "seconds" and not (name in OPTIONAL_COLUMNS and np.isnan(column).all())
     }
 
 
