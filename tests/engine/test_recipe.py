@@ -63,7 +63,7 @@ REDUCED = Boost(dim_reduce=DimReduce(torch.eye(2)))
             ValueError,
             "one for each",
         ),
-        ({"optimizer": lambda params: torch.optim.SGD(params)}, TypeError, "tw.optim.register"),
+        ({"optimizer": lambda params: torch.optim.SGD(params)}, TypeError, "takes no lr"),
         ({"boost": "O3"}, ValueError, "Unknown boost level 'O3'"),
         ({"boost": True}, TypeError, "boost must be None or a Boost"),
         ({"boost": REDUCED, "lr": 0.1}, ValueError, "dim_reduce cannot be combined with lr"),

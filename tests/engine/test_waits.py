@@ -77,7 +77,8 @@ def test_each_way_to_read_a_tensor_is_counted(read):
     assert waits_in(lambda: read(torch.ones(1))) == 1
 
 
-@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "dpsgd"])
+# L-BFGS reads each loss of its search.
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name not in ("dpsgd", "lbfgs")])
 def test_each_optimizer_waits_once(name):
     assert waits_of_a_step(noisy_net, weighted_by_a_tensor, optimizer=name) == 1
 

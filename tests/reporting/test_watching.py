@@ -182,7 +182,7 @@ def test_one_hard_batch_does_not_hide_overfitting_when_every_step_is_validated()
         return {"step": step, "val/loss": 0.5 + abs(step - 25) / 50}
 
     job = {"train": loader(8), "val": loader(8), "recipe": tw.Recipe(epochs=60)}
-    run = rewritten(fit(**job), change, val_every=1)
+    run = rewritten(fit(**job, val_every=1), change)
     assert "overfitting" in [finding.kind for finding in tw.findings(run)]
 
 

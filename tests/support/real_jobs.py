@@ -117,7 +117,7 @@ def with_muon(model, steps):
     hidden = [model.body[0].weight, model.body[2].weight]
     rest = [p for p in model.parameters() if all(p is not own for own in hidden)]
     muon = optim.Muon(hidden, 0.02, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
-    optimizers = [muon, optim.AdamW(rest, 0.02, weight_decay=0.1)]
+    optimizers = [muon, optim.AdamW(rest, 0.02, weight_decay=0.1, fused=True)]
     for _, mean in steps:
         descend(optimizers, mean(loss))
 

@@ -4,6 +4,7 @@ import json
 
 import torch
 
+import thalweg as tw
 from support.jobs import fit, loader
 from thalweg.runs.media import MediaFiles
 from thalweg.runs.metrics import read_summary
@@ -30,32 +31,18 @@ def write_throughput(folder, rows):
     (folder / "throughput.jsonl").write_text("".join(lines))
 
 
-def rewritten(run, change, **recipe):
-    """Give a run the history that `change(row)` makes of its rows, and further settings."""
+def rewritten(run, change):
+    """Give a run the history that `change(row)` makes of its rows."""
     metrics, record = run.path / "metrics.jsonl", run.path / "run.json"
     rows = [change(json.loads(line)) for line in metrics.read_text().splitlines()]
     metrics.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     content = json.loads(record.read_text())
-    content["recipe"] |= recipe
     record.write_text(json.dumps(content | {"summary": plain(read_summary(metrics))}))
     return run
 
 
-def with_every_kind_of_column(run):
-    """Add two validation sets with an EMA, and the rates of two parameter groups."""
-
-    def change(row):
-        if "seconds" in row:
-            return row | {"lr/0.*,1.[ab]?": 0.0 if row["step"] < 4 else 1e-3, "lr/2.*": 0.5}
-        scales = {"news/": 1, "news/ema/": 2, "code/": 3, "code/ema/": 4}
-        return {"step": row["step"]} | {
-            f"val/{prefix}{metric}": scale * row[f"val/{metric}"]
-            for prefix, scale in scales.items()
-            for metric in ("loss", "accuracy")
-        }
-
-    groups = [
-        {"patterns": ["0.*", "1.[ab]?"], "lr": 1e-3, "optimizer": None, "start": 3},
-        {"patterns": ["2.*"], "lr": 0.5, "optimizer": None, "start": 0},
-    ]
-    return rewritten(run, change, groups=groups, ema=0.9, val_every=None)
+def with_every_kind_of_column(**options):
+    """Train with two validation sets, an EMA and two parameter groups."""
+    groups = [tw.Group("0.*", "[1-9].[ab]???", lr=1e-3, start=3), tw.Group("2.*", lr=0.5)]
+    val = {"news": loader(seed=1), "code": loader(seed=2)}
+    return fit(recipe=tw.Recipe(epochs=2, groups=groups, ema=0.9), val=val, **options)

@@ -326,7 +326,7 @@ def per_sample(model, batch):
         ({"val": [(torch.ones(2, 6),)]}, ValueError, "not enough values"),
         ({"train": loader().dataset}, TypeError, r"got TensorDataset. Wrap it: DataLoader\("),
         ({"train": tw.data.ResumableLoader(loader())}, TypeError, "the DataLoader behind it"),
-        ({"val": {"a": loader(), "b": loader()}}, TypeError, "got dict. Pass a single one"),
+        ({"train": {"a": loader(), "b": loader()}}, TypeError, "got dict. Pass a single one"),
         ({"val": [loader(), loader()]}, TypeError, "got a list of DataLoaders"),
         ({"train": loader(in_order=False)}, ValueError, "in_order=False"),
         ({"loss": per_sample}, ValueError, r"scalar, got a tensor of shape \(8,\).*\.mean\(\)"),

@@ -15,8 +15,8 @@ UNSHARDABLE = ("muon", "lion", "soap", "schedule-free")  # not known to treat en
 
 def assert_like_by_hand(name, weights, average, **options):
     wanted, wanted_average = CASES[name].by_hand(**options)
-    # The loop computes the schedule's rates, and sums a penalty's gradient, in another order.
-    atol = 1e-6 if name == "groups" or (name == "step" and "parts" in options) else 0
+    # The loop computes the schedule's rates, and sums the parts' gradients, in another order.
+    atol = 1e-6 if name == "groups" or "parts" in options else 0
     torch.testing.assert_close(dict(weights), dict(wanted), rtol=0, atol=atol)
     torch.testing.assert_close(average, wanted_average, rtol=0, atol=1e-6)
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from thalweg.core.settings import dotted
-from thalweg.runs.listing import recipe_settings
 from thalweg.runs.throughput import overall, read_throughput
 
 RunSummary = dict[str, Any]
@@ -49,7 +48,7 @@ def facts_of(run: RunSummary) -> dict[str, Any]:
 
 def settings_of(run: RunSummary) -> dict[str, Any]:
     """Return the recipe and the config under dotted names."""
-    return dotted({"recipe": recipe_settings(run["recipe"]), "config": run["config"]})
+    return dotted({"recipe": run["recipe"], "config": run["config"]})
 
 
 def metrics_of(run: RunSummary) -> dict[str, Any]:

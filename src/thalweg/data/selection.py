@@ -49,7 +49,7 @@ def batch_source_for(
 
 def _hint(given: object, name: str) -> str:
     if isinstance(given, Mapping):
-        return "Pass a single one. tw.evaluate can measure others afterwards."
+        return "Pass a single one. Only the val= of fit takes a dict of several."
     if isinstance(given, Dataset) or hasattr(given, "__getitem__"):
         size = "None" if isinstance(given, list) else "128"
         return f"Wrap it: DataLoader({name}, batch_size={size})."

@@ -126,7 +126,9 @@ def _optimizer_for(
         is_all_named = group is not None and group.weight_decay is not None and len(split) == 1
         groups = groups if is_all_named else split
     if catalogue.factory_of(recipe.optimizer) in (MuonWithAdamW, TORCH_MUON):
-        matrices = _for_muon(part, group, params)
+        # Where a plain loop can give torch's class all of them, that is what it means.
+        takes_all = recipe.optimizer is TORCH_MUON and all(map(is_matrix, params))
+        matrices = set(params) if takes_all else _for_muon(part, group, params)
         groups = [
             one | {"params": [p for p in one["params"] if (p in matrices) == uses], "muon": uses}
             for one in groups

@@ -282,6 +282,5 @@ def identity_of(recipe: Recipe) -> dict[str, Any]:
 
 def recorded_fields(recipe: Recipe) -> dict[str, Any]:
     """Return what `run.json` holds. Later fields count only if set, so old runs compare equal."""
-    identity = identity_of(recipe)
-    fields = fields_of(recipe, defaults=True)
-    return {n: v for n, v in fields.items() if n not in _LATER_FIELDS or n in identity}
+    given, fields = fields_of(recipe, defaults=False), fields_of(recipe, defaults=True)
+    return {n: v for n, v in fields.items() if n in given or not n.startswith(_LATER_FIELDS)}

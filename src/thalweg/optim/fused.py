@@ -128,14 +128,15 @@ def direct_adam_step(optimizer: optim.Optimizer, found_inf: Tensor | None) -> bo
 
 
 def _make(kind: type[Made], groups: Groups, fused_on: tuple[str, ...], **settings: Any) -> Made:
-    fused = all(_can_fuse(kind, p, fused_on) for group in groups for p in group["params"])
+    fused = all(can_fuse(kind, p, fused_on) for group in groups for p in group["params"])
     arguments: dict[str, Any] = checked(settings) | {"fused": fused}
     optimizer = kind([checked(group) for group in groups], **arguments)
     optimizer.register_step_pre_hook(densify_gradients)
     return optimizer
 
 
-def _can_fuse(kind: type, parameter: object, devices: tuple[str, ...]) -> bool:
+def can_fuse(kind: type, parameter: object, devices: tuple[str, ...] = _EVERYWHERE) -> bool:
+    """Tell whether this optimizer's fused kernel takes the parameter."""
     if not isinstance(parameter, Tensor) or parameter.layout is not torch.strided:
         return False
     if not parameter.is_floating_point() or parameter.device.type not in devices:

@@ -10,6 +10,7 @@ from torch import Tensor, nn, optim
 
 from thalweg.core import models
 from thalweg.optim.decay import NORMALIZATIONS
+from thalweg.optim.fused import can_fuse, densify_gradients
 from thalweg.optim.ranges import checked
 
 TORCH_MUON = getattr(optim, "Muon", None)
@@ -69,10 +70,14 @@ class MuonWithAdamW(optim.Optimizer):
         is_wanted = param_group.get("muon", True)
         for uses_muon, defaults in self._defaults_by_use.items():
             if own := [p for p in tensors if (is_wanted and is_matrix(p)) == uses_muon]:
-                super().add_param_group(defaults | param_group | {"params": own, "muon": uses_muon})
+                chosen: dict[str, Any] = {"params": own, "muon": uses_muon}
+                if not uses_muon:
+                    chosen["fused"] = all(can_fuse(optim.AdamW, p) for p in own)
+                super().add_param_group(defaults | param_group | chosen)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else torch.enable_grad()(closure)()
+        densify_gradients(self)
         for uses_muon, inner in self._inner.items():
             inner.param_groups = [g for g in self.param_groups if g["muon"] == uses_muon]
             inner.state = self.state

@@ -11,13 +11,12 @@ from thalweg.engine.recipe import Recipe
 from thalweg.reporting import wording
 from thalweg.reporting.charts.chart import Array, finite
 from thalweg.reporting.run_data import RunData
-from thalweg.runs.listing import is_main_result, recipe_settings
+from thalweg.runs.listing import is_main_result
 from thalweg.runs.throughput import overall
 
 # Shown even at their defaults, since a reader who does not know those will look for them.
 _ALWAYS = ("optimizer", "lr", "schedule", "precision", "seed")
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Recipe)}
-_DEFAULTS["val_every"] = None
 _MOST_AVERAGED = 100
 
 
@@ -79,7 +78,8 @@ def settings(run: RunData) -> dict[str, Any]:
     record = run.record
     facts = {"model": record.model, "parameters": record.parameters}
     facts |= {"batch_size": record.batch_size}
-    return facts | dotted({**recipe_settings(record.recipe), "config": record.config})
+    facts |= {"val_every": record.val_every} if record.val_every else {}
+    return facts | dotted({**record.recipe, "config": record.config})
 
 
 def is_default(name: str, value: Any) -> bool:

@@ -73,7 +73,9 @@ class Observers:
         """Say what was asked of a run that has finished without it."""
         record, stored = directory.record(), directory.snapshots.paths()
         missing = []
-        if self._probes and record and not any(map(is_probed, record.summary)):
+        has_groups = bool(self._job.recipe.groups)
+        probed = (is_probed(n, has_groups=has_groups) for n in (record.summary if record else ()))
+        if self._probes and record and not any(probed):
             missing.append("values of probes")
         if steps := {s for s in self._plan.steps - {*stored} if s <= max(stored, default=s)}:
             missing.append(f"snapshot of {listed(steps)}")
@@ -174,6 +176,8 @@ class Observers:
             error.add_note(f"This was probes[{index}], after step {step}.")
             raise
         for name in values:
+            if name in (f"lr/{group.name}" for group in job.recipe.groups):
+                raise ValueError(f"probes[{index}] returns {name!r}, a group's rate. Rename it.")
             if (owner := self._owners.setdefault(name, index)) != index:
                 raise ValueError(
                     f"probes[{owner}] and probes[{index}] both return {name!r}. Rename one."

@@ -204,7 +204,7 @@ def _overfitting(run: RunData, column: str, subject: str) -> Iterator[Finding]:
         return
     steps, losses = _training_losses(run)
     since = np.r_[0, when[:-1]]
-    if run.record.recipe.get("val_every"):  # a few steps, unlike an epoch, are a noisy sample
+    if run.record.val_every:  # a few steps, unlike an epoch, are a noisy sample
         since = np.minimum(since, when - _STRETCH)
     spans = [losses[(since[i] < steps) & (steps <= when[i])] for i in (best, len(val) - 1)]
     # Below its start as well, since a loss that comes back from a blow-up has fitted nothing.
