@@ -1,9 +1,10 @@
-"""A LoRA run with the real peft, from training to `save_pretrained`."""
+"""Runs with the real peft and transformers, from training to `save_pretrained`."""
 
 import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from support.jobs import Stop, assert_same_bits, fit, stop_at
 from torch.utils.data import DataLoader
 
@@ -26,15 +27,20 @@ def save_base():
 
 
 def lora():
-    base = transformers.AutoModelForCausalLM.from_pretrained("base")
-    return peft.get_peft_model(base, peft.LoraConfig(r=4, lora_dropout=0.1, task_type="CAUSAL_LM"))
+    return peft.get_peft_model(
+        plain(), peft.LoraConfig(r=4, lora_dropout=0.1, task_type="CAUSAL_LM")
+    )
 
 
-def train(**options):
+def plain():
+    return transformers.AutoModelForCausalLM.from_pretrained("base")
+
+
+def train(model=lora, **options):
     def loss(model, tokens):
         return model(input_ids=tokens, labels=tokens).loss
 
-    return fit(lora, loss, DataLoader(TOKENS, 4), tw.Recipe(steps=40, lr=0.01), **options)
+    return fit(model, loss, DataLoader(TOKENS, 4), tw.Recipe(steps=40, lr=0.01), **options)
 
 
 def logits(model):
@@ -58,3 +64,18 @@ def test_a_lora_run_is_small_resumes_and_goes_to_save_pretrained():
     assert torch.equal(logits(peft.PeftModel.from_pretrained(load("base"), "adapter")), expected)
     model.merge_and_unload().save_pretrained("merged")
     torch.testing.assert_close(logits(load("merged")), expected, rtol=0, atol=1e-5)
+
+
+def test_a_plain_model_with_tied_embeddings_goes_to_save_pretrained():
+    save_base()
+    run = train(plain, snapshots=3)
+    tied = {"model.embed_tokens.weight", "lm_head.weight"}
+    assert tied <= load_file(run.path / "model.safetensors").keys()
+    for path in (*run.snapshots.values(), *run.path.glob("checkpoints/*/model.safetensors")):
+        assert len(tied & load_file(path).keys()) == 1
+
+    tw.Run.open(run.path, model=plain).model.save_pretrained("tuned")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained("tuned")
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    assert torch.equal(logits(loaded), logits(run.model))
+    assert not torch.allclose(logits(plain()), logits(loaded), atol=1e-2)

@@ -112,12 +112,8 @@ def test_one_changed_bit_is_never_taken_for_the_stored_tensor(on_host, kind, at)
 
 
 def test_a_tensor_on_a_device_is_copied_to_the_host_only_once(monkeypatch):
-    tensor, base, copied, digest_of = (
-        torch.randn(300, 300),
-        BaseWeights(Path()),
-        [],
-        content_index.digest_of,
-    )
+    tensor, base = torch.randn(300, 300), BaseWeights(Path())
+    copied, digest_of = [], content_index.digest_of
     monkeypatch.setattr(content_index, "_is_on_host", lambda tensor: False)
     monkeypatch.setattr(content_index, "digest_of", lambda t: copied.append(t) or digest_of(t))
     base.add([tensor])
@@ -126,6 +122,16 @@ def test_a_tensor_on_a_device_is_copied_to_the_host_only_once(monkeypatch):
     swapped = tensor.clone()
     swapped[200, :2] = tensor[200, :2].flip(0)
     assert base.refer(swapped) is swapped
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_device_tells_a_stored_tensor_from_one_with_a_changed_bit(device, dtype):
+    tensor, base = made(dtype, (130, 257), 1), BaseWeights(Path())
+    base.add([tensor.to(device)])
+    for _ in range(2):
+        assert isinstance(base.refer(tensor.to(device)), Reference)
+        assert isinstance(base.refer(changed(tensor).to(device)), torch.Tensor)
 
 
 def test_zeros_of_either_sign_differ_and_nan_equals_itself():

@@ -5,6 +5,7 @@ import signal
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +18,12 @@ from torch import nn
 
 import thalweg as tw
 from thalweg.runs import maintenance
+from thalweg.runs.base_weights import BaseWeights
+from thalweg.runs.checkpoints import Checkpoints
 from thalweg.runs.maintenance import size_of
+from thalweg.runs.record import Record
+from thalweg.runs.tied_copies import with_ties
+from thalweg.training import checkpoint_schedule, checkpointer
 
 WIDTH = 256
 FROZEN_BYTES = 4 * WIDTH * WIDTH
@@ -36,7 +42,7 @@ class Net(nn.Module):
             weight = self.body.weight.detach()
             del self.body.weight
             self.body.register_buffer("weight", weight)
-        elif kind != "no_grad":
+        elif kind not in ("no_grad", "late"):
             self.stem.requires_grad_(False), self.body.requires_grad_(False)
 
     def forward(self, x):
@@ -46,9 +52,10 @@ class Net(nn.Module):
                 self.body.weight.data[-1, -1] += 0.01  # unseen by torch's count of writes
             if self.kind == "unfrozen" and self.passes == 7:
                 self.body.requires_grad_(True)
-        with torch.set_grad_enabled(torch.is_grad_enabled() and self.kind != "no_grad"):
-            x = self.body(self.stem(x).tanh())
-        return self.head(x)
+        x = self.stem(x).tanh()
+        x = self.body(x.detach() if self.kind == "late" else x)
+        is_idle = self.kind == "no_grad" or (self.kind == "late" and self.passes < 7)
+        return self.head(x.detach() if is_idle else x)
 
 
 def fit(kind="frozen", steps=12, recipe=None, **options):
@@ -73,17 +80,65 @@ def stopped(*args, at=9, **options):
     return only_run()
 
 
-@pytest.mark.parametrize("kind", ["frozen", "no_grad"])
-def test_a_finished_run_is_its_weights_and_a_hundred_times_what_trains(kind):
-    recipe = {"keep_best": True, "spike_guard": True}
-    run = fit(kind, 60, recipe, val=loader(), checkpoint_every=20)
+def backbone():
+    """Has frozen weights that are tied, and statistics that move."""
+    model = nn.Sequential(nn.Linear(6, WIDTH), nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH))
+    model.append(model[1]).requires_grad_(False)
+    return model.append(nn.Linear(WIDTH, 3))
+
+
+class Table(nn.Linear):
+    """Nothing is frozen, but nearly all of it is a constant buffer."""
+
+    def __init__(self):
+        super().__init__(WIDTH, 3)
+        self.register_buffer("table", torch.randn(2 * WIDTH, WIDTH))
+
+    def forward(self, x):
+        return super().forward(x @ self.table[:6])
+
+
+def half_frozen():
+    """Holds its frozen weights in 16 bits, as a large model does."""
+    model = Net()
+    model.stem.bfloat16(), model.body.bfloat16()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "precision"),
+    [
+        *((model, "fp32") for model in ("frozen", "no_grad", backbone, Table)),
+        *(("frozen", "bf16"), (half_frozen, "bf16")),
+    ],
+)
+def test_a_finished_run_is_its_weights_and_a_hundred_times_what_trains(model, precision):
+    recipe = {"keep_best": True, "spike_guard": True, "precision": precision}
+    run = fit(model, 60, recipe, val=loader(), checkpoint_every=20)
     final = run.path / "model.safetensors"
     assert len(run.snapshots) == 40
-    assert size_of(run.path) < 1.2 * size_of(final) + 100 * 4 * 3 * (WIDTH + 1)
+    first, last = (tw.load(run.snapshots[step]) for step in (0, 60))
+    moved = sum(last[name].nbytes for name in last if not torch.equal(first[name], last[name]))
+    assert moved < size_of(final) / 20
+    assert size_of(run.path) < 1.2 * size_of(final) + 100 * moved
     assert final.read_bytes() == tw.save(dict(run.model.state_dict()), "plain").read_bytes()
+    assert maintenance.damage(run.path) == []
 
 
-@pytest.mark.parametrize("kind", ["frozen", "no_grad", "buffer", "momentum", "unfrozen"])
+def test_frozen_weights_that_a_hook_overwrites_and_puts_back_are_stored_as_they_were():
+    model = Net()
+    initial = model.body.weight.clone()
+
+    def overwrite(result):
+        model.body.weight.data = initial + (4 <= result.step < 8)
+
+    run = fit(model, hooks=[overwrite])
+    for step, path in run.snapshots.items():
+        assert torch.equal(tw.load(path)["body.weight"], initial + (4 <= step < 8))
+        assert ("body.weight" in load_file(path)) == (4 <= step < 8)
+
+
+@pytest.mark.parametrize("kind", ["frozen", "no_grad", "buffer", "momentum", "unfrozen", "late"])
 def test_each_snapshot_and_a_resumed_run_have_the_true_weights(kind):
     model = Net(kind)
     seen, twin = {0: deepcopy(model.state_dict())}, deepcopy(model)
@@ -92,7 +147,7 @@ def test_each_snapshot_and_a_resumed_run_have_the_true_weights(kind):
     assert_same_bits(snapshots_of(whole), seen)
     assert all("body.weight" not in load_file(whole.snapshots[step]) for step in range(7))
     has_moved = not torch.equal(seen[0]["body.weight"], seen[12]["body.weight"])
-    assert has_moved == (kind in ("momentum", "unfrozen"))
+    assert has_moved == (kind in ("momentum", "unfrozen", "late"))
 
     unfinished = stopped(deepcopy(twin))
     assert_same_bits(tw.Run.open(unfinished.path, Net(kind)).model, seen[8])
@@ -130,6 +185,39 @@ def test_tied_weights_are_once_in_a_checkpoint_and_twice_in_the_final_file():
     assert_same_runs(run, fit(tied, 4, root="whole"))
 
 
+def test_tied_weights_are_once_among_the_best_weights_and_in_the_spike_guards_copy():
+    job = partial(fit, tied, recipe={"keep_best": True, "spike_guard": True}, val=loader())
+    with pytest.raises(Stop):
+        job(hooks=[stop_at(9)])
+    run = job()
+    (state,) = run.path.glob("checkpoints/*/state.safetensors")
+    assert sum(name.endswith("/1.weight") for name in load_file(state)) == 2
+    assert not any(name.endswith("/2.weight") for name in load_file(state))
+    assert_same_runs(run, job(root="whole"))
+
+
+def test_other_values_under_the_names_of_tied_weights_stay_apart():
+    state = [{"1.weight": torch.zeros(3), "2.weight": -torch.zeros(3)}, {"2.weight": 1}]
+    differing, alone = with_ties(state, tied())
+    assert differing["2.weight"].signbit().all()
+    assert alone == {"2.weight": 1}
+
+
+def test_automatic_checkpoints_count_the_time_of_comparing_frozen_weights(monkeypatch):
+    """Each step takes 3 seconds, and each comparison 1, so 50 lie between two checkpoints."""
+    clock, refer, saved = [0.0], BaseWeights.refer, []
+
+    def wait(seconds):
+        clock[0] += seconds
+
+    for module in checkpointer, checkpoint_schedule:
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(BaseWeights, "refer", lambda *args: wait(1) or refer(*args))
+    monkeypatch.setattr(Checkpoints, "keep", lambda self, count: saved.append(self.steps()[-1]))
+    fit(steps=30, checkpoint_every="auto", snapshots=0, hooks=[lambda result: wait(3)])
+    assert 2 <= len({*saved}) <= 4
+
+
 KILLED = """
 import itertools, os, signal, sys
 sys.path.insert(0, {tests!r})
@@ -140,17 +228,17 @@ def fsync(descriptor, calls=itertools.count(1)):
         os.kill(os.getpid(), signal.SIGKILL)
 
 os.fsync = fsync
-fit({kind!r}, 8, root=sys.argv[1], checkpoint_every=5, snapshots=3, histograms=0)
+fit("late", 8, root=sys.argv[1], checkpoint_every=5, snapshots=3, histograms=0)
 """
 
 
-@pytest.mark.parametrize("kind", ["no_grad", "unfrozen"])
-def test_a_kill_during_any_write_changes_no_bit(script, kind):
-    """The first rewrites its early snapshots and deletes its base. The second rewrites its base."""
-    train = script(KILLED.format(tests=str(Path(__file__).parents[1]), kind=kind))
+def test_a_kill_during_any_write_changes_no_bit(script):
+    """This job writes its early snapshots again after step 4, and its base at the end."""
+    train = script(KILLED.format(tests=str(Path(__file__).parents[1])))
     train.run("whole", 0)
     whole, sync = only_run("whole"), 1
-    assert (whole.path / "base.safetensors").exists() == (kind == "unfrozen")
+    assert load_file(whole.snapshots[0]).keys() == {"head.weight", "head.bias", "passes"}
+    assert len(load_file(whole.path / "base.safetensors")) == 2  # the body's, and not the stem's
     while train.start(sync, sync).wait().code == -signal.SIGKILL:
         train.run(sync, 0)
         assert_same_runs(run := only_run(str(sync)), whole)
@@ -258,12 +346,14 @@ def test_two_ranks_store_the_base_once_and_resume_on_any_number(shard):
             job(hooks=[stop_at(9)])
         if torch.distributed.get_rank() == 0:
             shutil.copytree("runs", "copy")
+            (only_run().path / "base.safetensors").unlink()
         return job().path, job(root="whole").path
 
     resumed, whole = map(tw.Run.open, on_ranks(2, train)[0])
     assert_same_runs(resumed, whole)
     assert size_of(only_run("copy").path / "checkpoints") < FROZEN_BYTES / 2
     assert size_of(resumed.path) < 2 * FROZEN_BYTES
+    assert [start["step"] for start in Record.read(resumed.path).starts] == [0, 8]
     alone = fit(recipe={"keep_best": True}, val=loader(), root="copy")
     assert alone.steps_trained == 4
     torch.testing.assert_close(snapshots_of(alone), snapshots_of(whole), rtol=0, atol=1e-4)

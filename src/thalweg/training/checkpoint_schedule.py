@@ -41,9 +41,9 @@ class CheckpointSchedule:
         self._last = time.monotonic()
 
     @contextmanager
-    def timing(self) -> Iterator[None]:
-        """Time a write, on whichever thread does it."""
-        start = time.monotonic()
+    def timing(self, spent: float = 0.0) -> Iterator[None]:
+        """Time a write, on whichever thread does it, after `spent` seconds of preparing it."""
+        start = time.monotonic() - spent
         if self._automatic:
             self._seconds = _LONGEST  # a slow write must not make the next one due
         yield

@@ -1,6 +1,8 @@
 """Saving a run's registered state, and resuming from it."""
 
+import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from thalweg.engine.result import StepResult
@@ -8,6 +10,7 @@ from thalweg.engine.state import Scope
 from thalweg.runs.checkpoints import Checkpoints
 from thalweg.runs.constant_tensors import referable_tensors
 from thalweg.runs.sharded_rows import ROWS_KEY
+from thalweg.runs.tied_copies import with_ties
 from thalweg.runs.writer import BackgroundWriter
 from thalweg.training.checkpoint_schedule import CheckpointSchedule
 from thalweg.training.job import Job
@@ -64,8 +67,12 @@ class Checkpointer:
         state = registry.state_dict(Scope.CHECKPOINT if job.ranks.is_rank_zero else Scope.PER_RANK)
         if job.shards:
             state = registry.map_rows(lambda rows: {ROWS_KEY: rows}, state)
+        start = time.monotonic()
+        state = with_ties(state, job.model)
         state = self._checkpoints.base.refer(state, job.shards.own_rows if job.shards else None)
-        self._writer.submit(self._write, (job.engine.steps, state))
+        # With large frozen weights, comparing them takes far longer than the write.
+        write = partial(self._write, job.engine.steps, time.monotonic() - start)
+        self._writer.submit(write, state)
         self._saved_step = job.engine.steps
         self._schedule.restart()
 
@@ -74,8 +81,8 @@ class Checkpointer:
         self._checkpoints.base.restore(referable_tensors(self._job.model).values())
         return self._checkpoints.newest_good()
 
-    def _write(self, checkpoint: tuple[int, dict[str, Any]]) -> None:
-        with self._schedule.timing():
+    def _write(self, step: int, spent: float, state: dict[str, Any]) -> None:
+        with self._schedule.timing(spent):
             self._flush()
             ranks = self._job.ranks.for_a_thread()
-            self._checkpoints.save(*checkpoint, ranks, sharded=bool(self._job.shards))
+            self._checkpoints.save(step, state, ranks, sharded=bool(self._job.shards))
