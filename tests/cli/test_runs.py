@@ -199,6 +199,12 @@ def test_checkpoints_that_are_still_needed_go_only_by_force(here, runs, run):
     assert not (runs[run] / "checkpoints").exists()
 
 
+def test_clean_lists_the_frozen_weights_of_an_unfinished_run(here):
+    shutil.copytree(Path(__file__).parents[1] / "stored" / "format-1-base", "frozen")
+    assert "the frozen weights of both 18" in here("clean", "frozen").out
+    here("verify", "frozen")
+
+
 def test_not_even_force_cleans_a_run_that_is_training(here, runs, monkeypatch):
     monkeypatch.setattr("thalweg.runs.directory._LOCK_TIMEOUT", 0)
     with RunDirectory(runs["crashed"]).locked():

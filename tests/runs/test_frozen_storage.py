@@ -329,6 +329,16 @@ def test_diagnostics_see_whole_weights_also_in_a_model_with_other_frozen_ones():
     assert line.loss[[0, -1]] == pytest.approx(expected.path_loss[[0, -1]], rel=1e-4)
 
 
+def test_a_copied_run_is_diagnosed_without_the_original():
+    run = fit("unfrozen")
+    expected = tw.landscape(run.model, loss, loader(), along=[*snapshots_of(run).values()], size=3)
+    shutil.copytree(run.path, "copy")
+    shutil.rmtree(run.path)
+    copy = tw.Run.open("copy", partial(Net, "unfrozen"))
+    found = tw.diagnose(copy, loss, loader(), parts=["pca"], size=3, progress=False)
+    np.testing.assert_allclose(found["pca"].path_loss, expected.path_loss, rtol=1e-5)
+
+
 def test_a_frozen_tensors_statistics_are_stored_once_and_read_for_each_step():
     run = fit("momentum")
     assert tw.load(run.path / "layers.safetensors")["constant"].sum() == 3
