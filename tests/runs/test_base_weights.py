@@ -134,6 +134,13 @@ def test_a_device_tells_a_stored_tensor_from_one_with_a_changed_bit(device, dtyp
         assert isinstance(base.refer(changed(tensor).to(device)), torch.Tensor)
 
 
+def test_a_tensor_can_still_be_resized_after_it_was_stored_and_compared():
+    base, tensor = BaseWeights(Path()), torch.randn(40)
+    base.add([tensor])
+    assert isinstance(base.refer(tensor), Reference)
+    assert tensor.resize_(80).shape == (80,)
+
+
 def test_zeros_of_either_sign_differ_and_nan_equals_itself():
     base, zeros, nan = BaseWeights(Path()), torch.zeros(40), torch.full([40], torch.nan)
     base.add([zeros, nan])

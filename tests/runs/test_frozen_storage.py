@@ -367,3 +367,23 @@ def test_two_ranks_store_the_base_once_and_resume_on_any_number(shard):
     alone = fit(recipe={"keep_best": True}, val=loader(), root="copy")
     assert alone.steps_trained == 4
     torch.testing.assert_close(snapshots_of(alone), snapshots_of(whole), rtol=0, atol=1e-4)
+
+
+def test_shards_that_start_to_train_late_or_are_tied_resume_with_the_same_bits():
+    def tied_late():
+        model = Net("late")
+        model.alias = model.body
+        return model
+
+    def train():
+        job = partial(fit, tied_late, devices=["cpu"], shard=True)
+        with pytest.raises(Stop):
+            job(hooks=[stop_at(7)])
+        return job().path, job(root="whole").path
+
+    resumed, whole = map(tw.Run.open, on_ranks(2, train)[0])
+    assert_same_runs(resumed, whole)
+    stored = ["body.weight" in load_file(path) for path in resumed.snapshots.values()]
+    assert stored == [False] * 7 + [True] * 6
+    # The weight and Adam's two moments.
+    assert size_of(resumed.path / "checkpoints") < 3.5 * FROZEN_BYTES

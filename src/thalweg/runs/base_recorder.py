@@ -49,7 +49,7 @@ class BaseRecorder:
 
     def wants(self, step: int) -> bool:
         """Tell whether the weights may be looked at after this step."""
-        return self._watched is not None and step in _REVIEW_STEPS
+        return bool(self._watched) and step in _REVIEW_STEPS
 
     def after_step(self, step: int, updates: int) -> None:
         """Add what the first updates have left as it was, and take it out of the snapshots."""

@@ -38,7 +38,11 @@ class UnchangedTensors:
     """
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._checksums = {name: checksum_of(tensor) for name, tensor in tensors.items()}
+        watched = tensors if bytes_in(tensors.values()) >= _LEAST_BYTES else {}
+        self._checksums = {name: checksum_of(tensor) for name, tensor in watched.items()}
+
+    def __len__(self) -> int:
+        return len(self._checksums)
 
     def in_model(self, model: nn.Module) -> dict[str, Tensor]:
         """Return those that are still the same, if they make up most of what is watched."""

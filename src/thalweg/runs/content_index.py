@@ -83,4 +83,4 @@ def _is_on_host(tensor: Tensor) -> bool:
 
 
 def _prefix(tensor: Tensor) -> bytes:
-    return bytes_of(tensor.detach().reshape(-1)[:_PREFIX]).cpu().numpy().tobytes()
+    return bytes(bytes_of(tensor.detach().reshape(-1)[:_PREFIX]).tolist())

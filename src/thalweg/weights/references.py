@@ -4,6 +4,7 @@ The tensor itself is in the run's base file, or in its final weights. It is foun
 those hold, so damage to them can make a file unreadable, but never gives it other values.
 """
 
+import ctypes
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -70,7 +71,9 @@ def by_digest(path: Path) -> Mapping[str, OnDisk]:
 def digest_of(tensor: Tensor) -> str:
     """Digest a dense tensor's dtype, shape and bits."""
     digest = xxhash.xxh3_128(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
-    digest.update(bytes_of(tensor).cpu().numpy().data)
+    content = bytes_of(tensor).cpu()
+    # Not `numpy()`, which forbids resizing the model's own tensor for good.
+    digest.update(memoryview((ctypes.c_char * len(content)).from_address(content.data_ptr())))
     return digest.hexdigest()
 
 
