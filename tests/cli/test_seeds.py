@@ -87,7 +87,7 @@ def test_throughput_is_shown_and_is_no_result(here):
 
 
 def test_named_sets_and_parameter_groups_are_listed_by_name(here):
-    run, plain = with_every_kind_of_column(fit(val=loader(), name="grouped")), fit(val=loader())
+    run, plain = with_every_kind_of_column(name="grouped"), fit(val=loader())
     names, *rows = cells(here("runs", "--sort", "lr", "--filter", "val/news/ema/loss>0").out)
     assert [row[0] for row in rows] == [run.id]
     assert {"val/news/loss", "val/code/ema/accuracy", "recipe.lr"} <= {*names}

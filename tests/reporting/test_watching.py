@@ -130,7 +130,7 @@ def test_an_unfinished_seed_stands_apart_from_the_mean():
 
 
 def test_sets_and_their_averages_share_a_chart_and_so_do_the_rates(visit):
-    run = with_every_kind_of_column(fit(val=loader(seed=1)))
+    run = with_every_kind_of_column()
 
     report = visit(tw.report(run))
 
@@ -142,8 +142,8 @@ def test_sets_and_their_averages_share_a_chart_and_so_do_the_rates(visit):
     assert len({str(trace["line"]) for trace in losses.values()}) == 5
     close(losses["validation code, EMA"]["y"], run.history["val/code/ema/loss"][[4, 9]])
     rates = report.traces("Learning rate")
-    assert rates.keys() == {"lr", "lr/0.*,1.[ab]?", "lr/2.*"}
-    assert rates["lr/0.*,1.[ab]?"]["y"] == [0] * 3 + [1e-3] * 7
+    assert rates.keys() == {"lr", "lr/0.weight,0.[ab]???", "lr/2.*"}
+    assert rates["lr/0.weight,0.[ab]???"]["y"] == [0] * 3 + [1e-3] * 7
     assert report.undrawn() == []
     assert "train/accuracy" not in report.texts(".tiles dt")
     assert "groups.1.lr" in report.texts("#settings dt")

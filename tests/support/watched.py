@@ -43,6 +43,6 @@ def rewritten(run, change):
 
 def with_every_kind_of_column(**options):
     """Train with two validation sets, an EMA and two parameter groups."""
-    groups = [tw.Group("0.*", "[1-9].[ab]???", lr=1e-3, start=3), tw.Group("2.*", lr=0.5)]
+    groups = [tw.Group("0.weight", "0.[ab]???", lr=1e-3, start=3), tw.Group("2.*", lr=0.5)]
     val = {"news": loader(seed=1), "code": loader(seed=2)}
     return fit(recipe=tw.Recipe(epochs=2, groups=groups, ema=0.9), val=val, **options)

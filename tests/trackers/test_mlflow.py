@@ -291,7 +291,7 @@ def test_text_images_and_throughput_arrive_once(database):
 
 
 def test_the_rates_of_groups_arrive_under_names_that_mlflow_takes(database):
-    run = with_every_kind_of_column(fit(val=loader()))
+    run = with_every_kind_of_column()
     sync(run, [tracker := MLflow(database)])
     assert "sent 0 values" in sync(run)[0]
     (mirror,) = mirrored(tracker)

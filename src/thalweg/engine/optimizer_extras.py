@@ -57,7 +57,9 @@ class OptimizerExtras:
             layout = strides[place] if strides else tensor.stride()
             is_other = (tensor.dtype, tensor.stride()) != (value.dtype, tuple(layout))
             if is_other and tensor.shape == value.shape:
-                own = torch.empty_strided(value.shape, layout, dtype=value.dtype, device=tensor.device)
+                own = torch.empty_strided(
+                    value.shape, layout, dtype=value.dtype, device=tensor.device
+                )
                 tensor.data = own.copy_(value)
 
     def _tables(self) -> list[dict[str, Any]]:
