@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from thalweg.core import models
-from thalweg.core.patterns import matching
 from thalweg.core.seeding import RNGState
 from thalweg.engine.attributes import Attributes
 from thalweg.engine.change_detection import Contents, items_of
 from thalweg.engine.state import Restore, in_turn
+from thalweg.optim.patterns import matching
 
 _DEEPEST = 6  # levels in a layer's arguments, which reaches the layers of a key-value cache
 

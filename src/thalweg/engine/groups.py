@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 from thalweg.core import models
 from thalweg.core.checks import check_int, check_nonnegative
 from thalweg.core.notices import logger
-from thalweg.core.patterns import checked_patterns, matching
 from thalweg.core.settings import NO_ARGUMENTS, Arguments, Settings
 from thalweg.optim.catalogue import Factory, checked_optimizer
+from thalweg.optim.patterns import checked_patterns, matching
 
 
 @dataclass(frozen=True, init=False)

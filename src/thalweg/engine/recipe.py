@@ -8,7 +8,6 @@ import torch
 from torch.optim import Optimizer
 
 from thalweg.core.checks import check_bool, check_fraction, check_int, check_nonnegative, takes
-from thalweg.core.patterns import checked_patterns
 from thalweg.core.registry import Registry
 from thalweg.core.seeding import MAX_SEED
 from thalweg.core.settings import (
@@ -37,6 +36,7 @@ from thalweg.optim.catalogue import (
     instantiate,
 )
 from thalweg.optim.muon import TORCH_MUON, MuonWithAdamW
+from thalweg.optim.patterns import checked_patterns
 from thalweg.optim.plateau import Plateau
 from thalweg.optim.schedules import SCHEDULES, length_argument
 

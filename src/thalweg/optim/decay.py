@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from thalweg.core import torch_compat
 from thalweg.core.models import every_name_of, parameters_in
-from thalweg.core.patterns import matching
+from thalweg.optim.patterns import matching
 
 NORMALIZATIONS = (torch_compat.NormWithStatistics, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
