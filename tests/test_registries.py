@@ -57,6 +57,31 @@ def test_a_name_is_registered_once(register, taken):
             register(name, print)
 
 
+@pytest.mark.parametrize(
+    ("factory", "arguments"),
+    [
+        (lambda peak, total: lambda t: peak * (t + 1) / total, {}),
+        (lambda rate, /, *, length: lambda t: rate * (t + 1) / length, {}),
+        (lambda lr, shift, n: lambda t: lr * (t + shift) / n, {"shift": 1}),
+        (lambda lr, steps=8: lambda t: lr * (t + 1) / steps, {"steps": 4}),
+    ],
+)
+def test_a_schedules_arguments_may_have_any_name(factory, arguments):
+    tw.optim.register_schedule("ramp", factory)
+    recipe = tw.Recipe(steps=4, lr=1, schedule="ramp", schedule_args=arguments)
+    assert fit(recipe=recipe).history["lr"].tolist() == [0.25, 0.5, 0.75, 1]
+
+
+def test_an_own_name_wins_over_a_built_in_one_of_a_later_release():
+    tw.optim.register_schedule("linear", lambda lr, updates: lambda t: lr * (1 - t / updates))
+    tw.optim.register("muon", lambda params, lr: torch.optim.SGD(params, lr))
+    run = fit(recipe=tw.Recipe(steps=2, lr=1, optimizer="muon", schedule="linear"))
+
+    assert run.history["lr"].tolist() == [1, 0.5]
+    plain = tw.Recipe(steps=2, optimizer=torch.optim.SGD, schedule=lambda t: 1 - t / 2)
+    assert_same_bits(run.model, fit(recipe=plain).model)
+
+
 SOURCE = """
 import torch, thalweg as tw
 tw.optim.register("mine", lambda params, lr: torch.optim.SGD(params, lr, momentum={}))

@@ -41,6 +41,9 @@ FEATURES = {
     "best weights": {"keep_best": tw.Best("val/loss", mode="max")},
     "freezing": {"boost": Boost(grad_freeze=Freeze(plans=3, p=0.5))},
     "less-bn and lars": {"boost": Boost(less_bn=True), "lars": True, "weight_decay": 0.1},
+    "groups": {"groups": [tw.Group("2.*", lr=0.01, start=20), tw.Group("5.*", optimizer="sgd")]},
+    "muon and average": {"optimizer": "muon", "schedule": "wsd", "ema": 0.9},
+    "recomputed": {"activation_checkpointing": ["2", "3", "4"], "precision": "bf16"},
     "dim reduce": {"boost": Boost(dim_reduce=DimReduce(BASIS))},
 }
 
