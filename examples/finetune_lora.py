@@ -47,11 +47,12 @@ class Samples:
 
     tokenizer: PreTrainedTokenizerBase
     prompt: str
+    length: int
 
     def after_validation(self, state) -> None:
         inputs = self.tokenizer(self.prompt, return_tensors="pt").to(state.model.device)
         state.model.eval()
-        (tokens,) = state.model.generate(**inputs, max_new_tokens=30, do_sample=False)
+        (tokens,) = state.model.generate(**inputs, max_new_tokens=self.length, do_sample=False)
         state.model.train()
         state.log_text("sample", self.tokenizer.decode(tokens))
 
@@ -61,6 +62,7 @@ if __name__ == "__main__":
     parser.add_argument("--text", type=Path, help="a passage on each line; else Python's reference")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompt", default="A generator is")
+    parser.add_argument("--new-tokens", type=int, default=30, help="of each sample")
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--val-every", type=int, default=20, help="in steps")
     parser.add_argument("--held-out", type=int, default=24, help="lines at the file's start")
@@ -73,6 +75,7 @@ if __name__ == "__main__":
         args.text = Path("python_reference.txt")
         args.text.write_text("\n".join(python_reference.paragraphs()), encoding="utf-8")
     tokenizer = AutoTokenizer.from_pretrained(args.model)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     collate = partial(encode, tokenizer, args.length)
     train = DataLoader(Lines(args.text, start=args.held_out), batch_size=4, collate_fn=collate)
     val = DataLoader(Lines(args.text, stop=args.held_out), batch_size=4, collate_fn=collate)
@@ -82,7 +85,7 @@ if __name__ == "__main__":
     print(f"Held-out loss before: {tw.evaluate(model(), None, val)['loss']:.4f}")
 
     recipe = tw.Recipe(steps=args.steps, lr=args.lr, schedule="linear", clip=1.0)
-    samples = Samples(tokenizer, args.prompt)
+    samples = Samples(tokenizer, args.prompt, args.new_tokens)
     run = tw.fit(model, None, train, recipe, val=val, val_every=args.val_every, callbacks=[samples])
     print(f"Held-out loss after: {run.summary['val/loss']:.4f}")
     for step, path in run.media["sample"].items():

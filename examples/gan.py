@@ -75,9 +75,8 @@ if __name__ == "__main__":
 
     run = tw.fit(GAN, losses, train, recipe, callbacks=[Samples(every=max(args.steps // 10, 1))])
     for name in losses:
-        print(
-            f"The {name}'s last 100 losses: {run.history[f'train/{name}/loss'][-100:].mean():.3f}"
-        )
+        recent = run.history[f"train/{name}/loss"][-100:]
+        print(f"Recent loss of the {name}: {recent.mean():.3f}")
     *_, last = run.media["samples"].values()
     shutil.copyfile(last, args.figure)
     print(f"Report: {tw.report(run)}")

@@ -81,7 +81,7 @@ def test_a_run_that_a_callback_has_stopped_can_be_told_to_go_on():
 @pytest.mark.parametrize(
     "others",
     [
-        lambda: [],
+        list,
         lambda: [Shrink(0.6)],
         lambda: [Shrink(count=1)],
         lambda: [Shrink(), Shrink()],

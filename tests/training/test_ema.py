@@ -111,7 +111,8 @@ def test_a_damaged_average_is_made_again(damage):
     run = fit(recipe=RECIPE)
     wanted = copy.deepcopy(run.ema)
     damage(run.path / "ema.safetensors")
-    assert_same_bits(fit(recipe=RECIPE).ema, wanted)
+    with pytest.warns(UserWarning, match=r"ema\.safetensors.*Making it again"):
+        assert_same_bits(fit(recipe=RECIPE).ema, wanted)
 
 
 def test_a_parameter_that_is_unfrozen_later_is_averaged_from_then_on():

@@ -132,7 +132,13 @@ def test_diagnostics_pass_the_step_that_the_weights_are_from():
     run, val = fit(mlp, scaled, recipe=THREE_STEPS), loader()
     plain = tw.landscape(run.model, loss, val, size=3).loss
     np.testing.assert_allclose(tw.landscape(run.model, scaled, val, size=3).loss, 3 * plain, 1e-5)
-    tw.diagnose(run, scaled, val, parts=["curvature"])
+    (sharpness,) = tw.sharpness(run.model, loss, val).eigenvalues
+    spectrum = tw.diagnose(run, scaled, val, parts=["spectrum"])["spectrum"]
+    assert spectrum.top[0] == pytest.approx(3 * sharpness, rel=1e-2)
+
+    probe = tw.curvature.sharpness_probe(scaled, val, every=3)
+    probed = fit(mlp, scaled, recipe=THREE_STEPS, probes=[probe], root="probed")
+    assert probed.history["sharpness"][-1] == pytest.approx(3 * sharpness, rel=1e-2)
 
 
 def test_a_step_with_a_default_keeps_it():

@@ -7,49 +7,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from matplotlib.image import imread
+from support.examples import PARAGRAPHS, WORDS, example, is_drawn, numbers_after, only_run
 from support.idx import write_split
-from support.processes import Script, wait_until
+from support.processes import wait_until
 
 import thalweg as tw
-
-EXAMPLES = Path(__file__).parents[1] / "examples"
-
-
-def example(name):
-    return Script(EXAMPLES / f"{name}.py")
-
-
-def numbers_after(label, out):
-    """The numbers on the rest of the line that `label` starts."""
-    (line,) = re.findall(f"^{re.escape(label)}(.*)", out, re.MULTILINE)
-    return [float(number.replace(",", "")) for number in re.findall(r"\d[\d,]*\.?\d*", line)]
-
-
-def only_run(pattern="*"):
-    (folder,) = Path("runs").glob(f"{pattern}-*")
-    return tw.Run.open(folder)
-
-
-def is_drawn(name):
-    return imread(f"{name}.png").std() > 0
-
-
-@pytest.fixture(autouse=True)
-def _examples_can_be_imported(monkeypatch):
-    monkeypatch.syspath_prepend(EXAMPLES)
-
-
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    """IDX files of ten noisy patterns, which any of the networks can learn."""
-    folder, rng = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
-    patterns = rng.integers(0, 128, (10, 7, 7)).repeat(4, 1).repeat(4, 2)
-    for prefix, count in (("train", 384), ("t10k", 100)):
-        labels = np.arange(count) % 10
-        images = patterns[labels] + rng.integers(0, 64, (count, 28, 28))
-        write_split(folder, prefix, images, labels)
-    return folder
 
 
 def test_the_convnet_is_within_its_limits_and_prints_its_last_accuracy(data):
@@ -133,29 +95,6 @@ def test_only_runs_from_different_weights_have_a_barrier(data):
     assert numbers_after("Different", out)[0] > 10 * numbers_after("Same", out)[0]
     assert len({folder.name for folder in Path("runs").glob("initial*")}) == 4
     assert is_drawn("mode_connectivity")
-
-
-WORDS = ["the", "river", "follows", "its", "lowest", "line"]
-PARAGRAPHS = [(WORDS * 4)[index % 6 :][: 2 + index % 7] for index in range(30)]
-
-
-@pytest.fixture(scope="module")
-def language(tmp_path_factory):
-    """The arguments that name a text, and a tiny GPT-2 without dropout that knows its words."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
-
-    folder = tmp_path_factory.mktemp("language")
-    (folder / "text.txt").write_text("\n\n".join(" ".join(words) for words in PARAGRAPHS))
-    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate([*WORDS, "end"])}, "end"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end").save_pretrained(folder)
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 7, "n_positions": 8, "n_embd": 16, "n_layer": 1, "n_head": 2}
-    dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-    config = GPT2Config(**sizes, **dropouts, bos_token_id=6, eos_token_id=6)
-    GPT2LMHeadModel(config).save_pretrained(folder)
-    return folder / "text.txt", "--model", folder, "--lr", 0.01
 
 
 def test_a_step_over_padded_batches_counts_each_token_once(language):
