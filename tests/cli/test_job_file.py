@@ -183,7 +183,7 @@ def test_entries_of_a_list_do_not_leak_into_each_other():
         ("optimizer=torch.optim:Muon", {"optimizer": torch.optim.Muon}),
         ("activation_checkpointing=blocks.*", {"activation_checkpointing": ["blocks.*"]}),
         (
-            'groups=[{patterns="a.*", lr="1e-4"}, {patterns=["b", "c"], optimizer="SGD", start=1e2}]',
+            'groups=[{patterns="a.*",lr="1e-4"}, {patterns=["b","c"], optimizer="SGD", start=1e2}]',
             {"groups": [tw.Group("a.*", lr=1e-4), tw.Group("b", "c", optimizer="sgd", start=100)]},
         ),
     ],

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import (
     AbstractContextManager,
     ExitStack,
@@ -17,16 +17,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from thalweg.core import models, modes
 from thalweg.core.access_log import Access, AccessLog
-from thalweg.core.batches import clone, cpu_copy, to_device
+from thalweg.core.batches import clone, to_device
 from thalweg.core.checks import unknown
 from thalweg.core.fingerprint import UnfingerprintableError, generators_in
 from thalweg.core.losses import LOSSES
 from thalweg.core.notices import logger
-from thalweg.core.objective import Losses, Objective, note_step, step_of
+from thalweg.core.objective import Losses, Objective, step_of
 from thalweg.core.seeding import RNGState
 from thalweg.core.torch_compat import BatchNorm
 from thalweg.data.batch_source import Watch
@@ -42,15 +42,16 @@ from thalweg.parallel import devices
 from thalweg.parallel.context import DistContext
 from thalweg.parallel.rank_zero import RankZero
 from thalweg.runs import identity
-from thalweg.runs.directory import CALLBACKS, EMA, RunDirectory
+from thalweg.runs.directory import RunDirectory
 from thalweg.runs.identity import DATA_PARTS
 from thalweg.runs.inputs import Reader
 from thalweg.training.best_tracker import BestTracker
 from thalweg.training.callbacks import Callbacks, places
 from thalweg.training.evaluation import Evaluator
+from thalweg.training.results import Results
 from thalweg.training.unstored_state import UnstoredState
 from thalweg.training.user_state import UserState
-from thalweg.training.validation import Val, ValidationSets
+from thalweg.training.validation import Val, ValidationSets, Validator
 
 _BACKUP_BYTES = 2**30
 _HOW_LOSSES_ARE_CALLED = (
@@ -76,6 +77,7 @@ class Job:
 
     engine: QueuedEngine
     planned_steps: int | None
+    results: Results
     unstored: UnstoredState
 
     def __init__(
@@ -190,7 +192,7 @@ class Job:
             start, metrics = self.measure_start(), {}
             if self.val:
                 with self._uncounted(), self.engine.preserved():
-                    metrics = self._scores(iter, step=1, most_batches=1)
+                    metrics = self._validator.scores(iter, step=1, most_batches=1)
         except Exception as error:
             error.add_note(_HOW_LOSSES_ARE_CALLED)
             raise
@@ -218,7 +220,7 @@ class Job:
         if not self.val:
             return {}
         with self.step_log if self.follows_val else nullcontext(), self.engine.validating():
-            return self._scores(watch, step=step_of(self.model))
+            return self._validator.scores(watch, step=step_of(self.model))
 
     @contextmanager
     def between_steps(self, event: str) -> Iterator[None]:
@@ -275,42 +277,9 @@ class Job:
         if self.shards:
             self.shards.collect(gradients=gradients)
 
-    def copy_weights(self) -> dict[str, Any]:
-        """Copy the "weights" that validation scores, and any "ema", which holds only averages."""
-        copies = {"ema": self._averages()} if self.engine.average else {}
-        with self.engine.all_optimizers.evaluating():
-            self.collect()
-            return copies | {"weights": cpu_copy(models.weights_of(self.model))}
-
-    def take_result(self) -> dict[str, Any]:
-        """Put the last weights into `model`, or else the best, and return the further results."""
-        best, results = self.best_tracker.best, {}
-        self.engine.all_optimizers.switch_to_eval()
-        self.collect()
-        if best:
-            models.load_weights(self.model, best["weights"], own=True)
-            note_step(self.model, best["step"])
-        if self.engine.average:
-            results[EMA] = best["ema"] if best else self._averages()
-        if states := self.callbacks.states.state_dict():
-            results[CALLBACKS] = states
-        return results
-
     def load_result(self, run: Path) -> None:
-        """Take over the weights of a finished run, with their average and the callbacks' states."""
-        directory, average = RunDirectory(run), self.engine.average
-        directory.load_weights(self.model, own=True)
-        if self.shards:
-            self.shards.distribute()
-        if average:
-            rows = self.shards.own_rows if self.shards else lambda whole: whole
-            average.load_state_dict({n: rows(t) for n, t in directory.load_result(EMA).items()})
-        self.callbacks.states.load_state_dict(directory.load_result(CALLBACKS))
-
-    def _averages(self) -> dict[str, Tensor]:
-        """Return a whole copy of each averaged parameter."""
-        own = self.engine.average.state_dict() if self.engine.average else {}
-        return self.shards.joined(own) if self.shards else cpu_copy(own)
+        """Take over the results of a finished run."""
+        self.results.load(RunDirectory(run))
 
     def _engines_tensors(self) -> set[int]:
         return {id(tensor) for tensor in (*self.model.parameters(), *self.model.buffers())}
@@ -335,31 +304,14 @@ class Job:
         self.engine = QueuedEngine(
             model, self.objective.loss, recipe, self.ranks, self.rng, self.determinism
         )
-        self._evaluator = Evaluator(model, self.objective, self.ranks)
-
-    def _scores(
-        self, watch: Watch, *, step: int, most_batches: int | None = None
-    ) -> dict[str, float]:
-        """Score the weights, and then their average, on each validation set."""
-        engine, self.objective.step = self.engine, step
-        scores_of = partial(self.val.scores, self._means, watch, most_batches=most_batches)
-        with engine.all_optimizers.evaluating():
-            scores = scores_of()
-        if engine.average:
-            with engine.average.applied():
-                scores |= scores_of(is_average=True)
-        return scores
-
-    def _means(self, batches: Iterable[Any]) -> dict[str, float]:
-        with self.engine.precision:
-            return self._evaluator.means(batches)
+        evaluator = Evaluator(model, self.objective, self.ranks)
+        self._validator = Validator(self.val, self.engine, self.objective, evaluator)
+        self.results = Results(self.model, self.engine, self.shards, self.callbacks.states)
 
     def _check_followed(self, metrics: Mapping[str, float]) -> None:
         """Make sure that validation gives all that waits for it."""
-        for metric in [
-            *self.best_tracker.followed,
-            *([self.plateau.metric] if self.plateau else []),
-        ]:
+        of_schedule = [self.plateau.metric] if self.plateau else []
+        for metric in self.best_tracker.followed + of_schedule:
             if not metrics:
                 raise ValueError(f"The recipe follows {metric!r}, so fit needs val=.")
             if metric not in metrics:

@@ -112,7 +112,7 @@ class Loop:
         metrics, is_first_time = job.validate(watch), self.at.validated_step < step
         self.at.validated_step, self.at.validated_on = step, job.val_key
         if is_first_time:
-            job.best_tracker.observe(step, metrics, job.copy_weights)
+            job.best_tracker.observe(step, metrics, job.results.copy_weights)
             if plateau := job.plateau:
                 plateau.step(metrics[plateau.metric])
             job.callbacks.after_validation(metrics, job.between_steps)

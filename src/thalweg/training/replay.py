@@ -116,10 +116,9 @@ class Replay:
         def compare(restart: Restore) -> int | None:
             if step := self._first_differing_step(RunDirectory(run), last, is_result=True):
                 return step
-            job.take_result()
+            job.results.take(best := job.best_tracker.best)
             is_same = identity.weights_digest(job.model) == (stored.weights or {})["fingerprint"]
             if job.val_key == stored.val:  # code may differ in eval mode alone
-                best = job.best_tracker.best
                 scores = best["metrics"] if best else job.validate()
                 is_same &= all(repr(stored.summary.get(k, v)) == repr(v) for k, v in scores.items())
             return None if job.ranks.broadcast(is_same) else last

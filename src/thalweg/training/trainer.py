@@ -143,7 +143,7 @@ class Trainer:
                 log = run_logger.append if run_logger else None
                 self._observers.start(self._directory, self._writer, log, self._at.epoch + 1)
                 yield
-            job.rank_zero.run(partial(self._finish, job.take_result()))
+            job.rank_zero.run(partial(self._finish, job.results.take(job.best_tracker.best)))
         except BaseException as error:
             try:
                 if run_logger:

@@ -1,7 +1,8 @@
-"""A job's validation sets, and when they are scored."""
+"""A job's validation sets, and when and how they are scored."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -9,9 +10,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from thalweg.core.access_log import Access
 from thalweg.core.checks import check_int
+from thalweg.core.objective import Objective
 from thalweg.data.batch_source import Watch
 from thalweg.data.eval_data import Data, EvalData
+from thalweg.engine.queued import QueuedEngine
 from thalweg.parallel.context import DistContext
+from thalweg.training.evaluation import Evaluator
 
 Val = Data | Mapping[str, Data]
 
@@ -24,6 +28,7 @@ class ValidationSets:
     Attributes:
         data: As the user gave it.
         every: The steps between validations. None means after each epoch.
+        by_prefix: Each set, by what its metrics' names start with.
     """
 
     def __init__(
@@ -31,49 +36,62 @@ class ValidationSets:
     ) -> None:
         self.data = dict(data) if isinstance(data, Mapping) else data
         self.every = every if every is None else check_int("val_every", every, least=1)
-        self._sets: dict[str, EvalData] = {}
+        self.by_prefix: dict[str, EvalData] = {}
         for name, own in _by_name(data).items():
             label = f"val[{name!r}]" if name else "val"
             if every is not None:
                 _check_apart(label, own, train)
             eval_data = EvalData(own, name=label, ranks=ranks, observe=True)
             eval_data.warn_of_dropped_samples()
-            self._sets[f"val/{name}/" if name else "val/"] = eval_data
+            self.by_prefix[f"val/{name}/" if name else "val/"] = eval_data
         if every is not None and not self:
             raise ValueError(f"val_every={every} has nothing to validate on. Pass val= as well.")
 
     def __bool__(self) -> bool:
-        return bool(self._sets)
+        return bool(self.by_prefix)
 
     def is_due(self, step: int) -> bool:
         """Tell whether `every` asks for a validation after this step."""
         return self.every is not None and step % self.every == 0
 
-    def scores(
-        self,
-        means_of: Callable[[Iterable[Any]], Mapping[str, float]],
-        watch: Watch,
-        *,
-        is_average: bool = False,
-        most_batches: int | None = None,
-    ) -> dict[str, float]:
-        """Return each set's means, under their names in the history."""
-        scores: dict[str, float] = {}
-        infix = f"{EMA}/" if is_average else ""
-        for prefix, eval_data in self._sets.items():
-            with closing(eval_data.read(watch)) as batches:
-                means = means_of(islice(batches, most_batches))
-            scores |= {f"{prefix}{infix}{name}": value for name, value in means.items()}
-        return scores
-
     def accesses(self) -> list[dict[Access, None]]:
         """Return each set's table of what its loading has read."""
-        return [eval_data.observed.accesses for eval_data in self._sets.values()]
+        return [eval_data.observed.accesses for eval_data in self.by_prefix.values()]
 
     def close(self) -> None:
         """End persistent workers."""
-        for eval_data in self._sets.values():
+        for eval_data in self.by_prefix.values():
             eval_data.close()
+
+
+@dataclass(frozen=True)
+class Validator:
+    """Scores an engine's weights, and then their average, on each set."""
+
+    sets: ValidationSets
+    engine: QueuedEngine
+    objective: Objective
+    evaluator: Evaluator
+
+    def scores(
+        self, watch: Watch, *, step: int, most_batches: int | None = None
+    ) -> dict[str, float]:
+        """Return the means, under their names in the history."""
+        engine, self.objective.step = self.engine, step
+        with engine.all_optimizers.evaluating():
+            scores = self._means("", watch, most_batches)
+        if engine.average:
+            with engine.average.applied():
+                scores |= self._means(f"{EMA}/", watch, most_batches)
+        return scores
+
+    def _means(self, infix: str, watch: Watch, most_batches: int | None) -> dict[str, float]:
+        scores: dict[str, float] = {}
+        for prefix, eval_data in self.sets.by_prefix.items():
+            with closing(eval_data.read(watch)) as batches, self.engine.precision:
+                means = self.evaluator.means(islice(batches, most_batches))
+            scores |= {f"{prefix}{infix}{name}": value for name, value in means.items()}
+        return scores
 
 
 def _by_name(data: Val | None) -> Mapping[str, Data]:
