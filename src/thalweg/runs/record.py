@@ -29,6 +29,20 @@ FILE = "run.json"
 _STATUSES = ("running", "interrupted", "failed", "finished")
 
 
+@dataclass(frozen=True, kw_only=True)
+class Parent:
+    """The run that a fork has started from.
+
+    Attributes:
+        step: The last that the two share.
+        losses: A digest of the losses up to there, since a deleted run's id may be used again.
+    """
+
+    id: str
+    step: int
+    losses: str
+
+
 @dataclass(kw_only=True)
 class Record:
     """The content of `run.json`.
@@ -53,6 +67,7 @@ class Record:
         nondeterministic: The operations and settings that keep the run from being exact.
         evidence: What is compared besides the fingerprint. None for a run of an earlier release.
         verified: Each time that a job which differed has made the run's steps again.
+        parent: None unless it is a fork.
     """
 
     name: str | None
@@ -78,6 +93,12 @@ class Record:
     nondeterministic: list[str] = field(default_factory=list)
     evidence: Evidence | None = None
     verified: list[Verification] = field(default_factory=list)
+    parent: Parent | None = None
+
+    @property
+    def fork_step(self) -> int:
+        """The last step that it has taken over from a parent, or 0."""
+        return self.parent.step if self.parent else 0
 
     @property
     def last_started(self) -> str:
@@ -109,6 +130,7 @@ class Record:
         record = _built(cls, content)
         record.evidence = content.get("evidence") and _built(Evidence, content["evidence"])
         record.verified = [_built(Verification, entry) for entry in content.get("verified", ())]
+        record.parent = content.get("parent") and _built(Parent, content["parent"])
         record.summary = {name: float(value) for name, value in record.summary.items()}
         tables = (
             record.recipe,

@@ -30,6 +30,7 @@ class Run:
         self.path = path
         self.steps_trained = steps_trained
         self._model = model
+        self._arguments: dict[str, Any] = {}
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], model: models.ModelSource | None = None) -> "Run":
@@ -129,11 +130,25 @@ class Run:
         """The user's own hyper-parameters, as plain values."""
         return Record.read(self.path).config
 
+    @property
+    def parent(self) -> tuple[str, int] | None:
+        """For a fork, its parent's id and the last step that they share. Otherwise None."""
+        parent = Record.read(self.path).parent
+        return (parent.id, parent.step) if parent else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_arguments": {}}  # which may be code that cannot be pickled
+
     def __repr__(self) -> str:
         return f"Run.open({str(self.path)!r})"
 
 
 RunSource = Run | str | os.PathLike[str]
+
+
+def arguments_of(run: Run) -> dict[str, Any]:
+    """Return the table of what `fit` was given and a folder cannot hold. An opened run's is empty."""
+    return run._arguments
 
 
 def as_run(run: object) -> Run:

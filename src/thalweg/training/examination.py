@@ -12,9 +12,9 @@ from thalweg.runs.directory import RunDirectory
 from thalweg.runs.evidence import Evidence, Verification
 from thalweg.runs.inputs import READERS, Inputs, Review
 from thalweg.runs.record import Record, now
+from thalweg.training.comparison import Comparison
 from thalweg.training.description import Description
 from thalweg.training.job import Job
-from thalweg.training.replay import Replay
 from thalweg.training.user_state import UserState
 
 T = TypeVar("T")
@@ -56,12 +56,12 @@ class Match:
 
 
 class Examination:
-    """For rank 0, within `replay.rank_zero.run`. The cheapest checks come first."""
+    """For rank 0, within `comparison.rank_zero.run`. The cheapest checks come first."""
 
     def __init__(
-        self, job: Job, replay: Replay, described: Description, folder: Path, record: Record
+        self, job: Job, comparison: Comparison, described: Description, folder: Path, record: Record
     ) -> None:
-        self._job, self._replay, self._described = job, replay, described
+        self._job, self._comparison, self._described = job, comparison, described
         self._directory, self._stored = RunDirectory(folder), record
         self._own, self._is_finished = described.as_for(record), record.status == "finished"
         self._match = Match(folder, record, self._directory.last_step(record))
@@ -126,7 +126,7 @@ class Examination:
         """Raise if it differs, and return whether the job can repeat its own."""
         if lookup.first_losses_agree(self._stored.first_loss, self._own):
             return True
-        if lookup.first_losses_agree(self._on_all(self._replay.measure_start), self._own):
+        if lookup.first_losses_agree(self._on_all(self._comparison.measure_start), self._own):
             losses = lookup.first_losses(self._stored, self._own)
             raise OtherJobError(f"{losses}, though not in its fingerprint")
         warn(f"The first batch's loss changes each time that it is measured, {_UNSEEDED}")
@@ -161,9 +161,11 @@ class Examination:
             raise OtherJobError(listed)
         logger.info(f"Making steps of {run.name} again, since the job differs from it in {listed}.")
         if self._is_finished:
-            step = self._on_all(self._replay.compare_result, run, self._match.step, self._stored)
+            step = self._on_all(
+                self._comparison.compare_result, run, self._match.step, self._stored
+            )
         else:
-            step = self._on_all(self._replay.compare_steps, run, intervals)
+            step = self._on_all(self._comparison.compare_steps, run, intervals)
         if step:
             raise OtherJobError(f"{listed}, and step {step} comes out otherwise")
         repeated = [[start + 1, end] for start, end in intervals]
@@ -222,12 +224,12 @@ class Examination:
         run, recipe = self._match.folder, self._job.recipe
         ran_out = self._is_finished and not self._stored.stop_reason
         ends_epoch = ran_out and self._match.step != recipe.steps
-        found = self._on_all(self._replay.compare_batches, run, *steps, seconds, ends_epoch)
+        found = self._on_all(self._comparison.compare_batches, run, *steps, seconds, ends_epoch)
         if found.differing_step and found.is_repeatable and self._do_steps_reach_data():
             if doubt:
                 self._match.verification = self._check_steps([doubt])
                 return
-            compare, last = self._replay.compare_first_steps, found.differing_step
+            compare, last = self._comparison.compare_first_steps, found.differing_step
             if last <= self._match.step and not self._on_all(compare, run, last):
                 return
         if found.differing_step and found.is_repeatable:
@@ -245,7 +247,7 @@ class Examination:
         return any(map(data.is_reached_by, job.step_code))
 
     def _on_all(self, method: Callable[..., T], *arguments: Any) -> T:
-        return self._replay.rank_zero.call_on_all(method, *arguments)
+        return self._comparison.rank_zero.call_on_all(method, *arguments)
 
 
 def is_short(finished: Record) -> bool:

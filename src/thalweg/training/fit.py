@@ -27,7 +27,7 @@ from thalweg.parallel.process_group import is_a_rank, local_size
 from thalweg.runs import lookup
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.record import FILE, Record, factory_name
-from thalweg.runs.run import Run, RunSource
+from thalweg.runs.run import Run, RunSource, arguments_of
 from thalweg.runs.snapshots import Snapshots
 from thalweg.runs.trackers.mirror import catch_up, checked_trackers, mirroring
 from thalweg.training.callback_identity import callback_parts
@@ -149,7 +149,11 @@ def fit(
     settings |= {"val_every": val_every, "callbacks": checked_callbacks(callbacks)}
     job = partial(Job, models.build(model, recipe.seed), loss, train, recipe, val, **settings)
     others = partial(_fit_on_rank, job, recipe, options.for_other_ranks())
-    return launch(_for_all_ranks(devices), partial(_fit_on_rank, job, recipe, options), others)
+    run = launch(_for_all_ranks(devices), partial(_fit_on_rank, job, recipe, options), others)
+    arguments_of(run).update(
+        recipe=recipe, val=val, callbacks=settings["callbacks"], hooks=options.hooks
+    )
+    return run
 
 
 def _fit_on_rank(

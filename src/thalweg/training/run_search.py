@@ -9,12 +9,12 @@ from thalweg.runs.directory import RunDirectory
 from thalweg.runs.inputs import READERS
 from thalweg.runs.record import Record
 from thalweg.training.claim import Claim, Claimant, OvertakenError
+from thalweg.training.comparison import Comparison
 from thalweg.training.description import Description
 from thalweg.training.examination import Examination, Match, OtherJobError, is_short
 from thalweg.training.job import Job
 from thalweg.training.loop import Loop
 from thalweg.training.options import FitOptions
-from thalweg.training.replay import Replay
 
 _MOST_REPLAYED = 3  # runs of other code, for one start
 
@@ -28,7 +28,7 @@ class RunSearch:
 
     def __init__(self, job: Job, loop: Loop, described: Description, options: FitOptions) -> None:
         self._job, self._described, self._options = job, described, options
-        self._replay = Replay(job, loop)
+        self._comparison = Comparison(job, loop)
         self._match = Match(options.root)
         self._refusals: dict[Path, str] = {}
         self.claimed: Claim | None = None
@@ -36,7 +36,7 @@ class RunSearch:
     def open(self, held: ExitStack) -> tuple[Path, bool]:
         """Return the run's folder, and whether its result is in the model. `held` gets the lock."""
         while True:
-            self._replay.rank_zero.run(self._find)
+            self._comparison.rank_zero.run(self._find)
             with suppress(OvertakenError):
                 return self._job.rank_zero.run(lambda: self._claim(held))
 
@@ -73,7 +73,7 @@ class RunSearch:
         return is_unedited and is_short(record) and not has_version
 
     def _examination(self, folder: Path, record: Record) -> Examination:
-        return Examination(self._job, self._replay, self._described, folder, record)
+        return Examination(self._job, self._comparison, self._described, folder, record)
 
     def _claim(self, held: ExitStack) -> tuple[Path, bool]:
         self.claimed = held.enter_context(Claimant(self._job, self._described, self._match).claim())

@@ -43,7 +43,7 @@ class BatchComparison:
     is_complete: bool = False
 
 
-class Replay:
+class Comparison:
     """Every rank has one. Rank 0 calls its methods on all, through `rank_zero`.
 
     A comparison that fails leaves the job as it was, ready to start a run of its own.
