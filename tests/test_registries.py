@@ -62,6 +62,7 @@ def test_a_name_is_registered_once(register, taken):
     [
         (lambda peak, total: lambda t: peak * (t + 1) / total, {}),
         (lambda rate, /, *, length: lambda t: rate * (t + 1) / length, {}),
+        (lambda rate, length, /: lambda t: rate * (t + 1) / length, {}),
         (lambda lr, shift, n: lambda t: lr * (t + shift) / n, {"shift": 1}),
         (lambda lr, steps=8: lambda t: lr * (t + 1) / steps, {"steps": 4}),
     ],

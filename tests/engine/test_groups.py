@@ -154,6 +154,7 @@ def test_a_group_that_earlier_ones_leave_empty_is_named(capsys):
         (lambda: {"groups": [tw.Group("*", start=1.5)]}, "start.*1.5"),
         (lambda: {"groups": [tw.Group("*", optimizer="adamx")]}, "adamx"),
         (lambda: {"groups": [tw.Group("a", optimizer_args={"beta": 1})]}, r"Group\('a'\).*beta"),
+        (lambda: {"groups": [tw.Group("a", optimizer_args={"lr": 1})]}, r"as Group\(lr="),
         (lambda: {"groups": [{"params": "*"}]}, "groups must be a list"),
         (lambda: {"groups": [tw.Group("*", optimizer="lbfgs")]}, "LBFGS cannot be combined"),
         (lambda: {"groups": [tw.Group("*")], "optimizer": "lbfgs"}, "LBFGS cannot be combined"),

@@ -61,6 +61,7 @@ def killed_and_resumed(script):
         harness.run(after, *command, code=-9)
         ended = harness.run(-1, *command)
         assert "Resuming" in ended.err
+        assert "is not stored" not in ended.err
 
         resumed, unbroken = results("runs"), results("unbroken")
         assert resumed.keys() == unbroken.keys()

@@ -6,6 +6,7 @@ import random
 import signal
 import threading
 import time
+from collections import deque
 from pathlib import Path
 
 import pytest
@@ -174,3 +175,19 @@ def test_a_tracker_that_cannot_work_is_refused_before_training():
     with pytest.raises(TypeError, match=r"Faulty cannot be copied.*lock.*start\(self, run\)"):
         fit(trackers=[Faulty(threading.Lock())])
     assert not Path("runs").exists()
+
+
+def test_a_variable_that_only_the_copy_has_changed_is_named():
+    gathered = []
+
+    class Gathering:
+        def __init__(self):
+            self.last = deque(maxlen=2)
+
+        def log(self, points):
+            gathered.extend(points)
+            self.last.extend(point.step for point in points if point.name == "train/loss")
+
+    with pytest.warns(UserWarning, match="Gathering has changed the variable gathered only"):
+        fit(trackers=[tracker := Gathering()])
+    assert list(tracker.last) == [9, 10]

@@ -1,11 +1,18 @@
 """Callbacks. test_real_jobs.py compares one with a plain loop, also on two ranks."""
 
+import os
+import queue
+import time
+import uuid
+from datetime import datetime, timedelta
+from http import HTTPStatus
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from support.jobs import Stop, assert_same_bits, fit, loader, noisy_net, only_run, stop_at
+from torch.nn.utils import prune
 
 import thalweg as tw
 
@@ -91,6 +98,84 @@ def test_a_run_that_a_callback_has_stopped_can_be_told_to_go_on():
 def test_other_callbacks_are_another_job(others):
     lists = [Shrink()], others(), [Shrink()]
     assert [fit(callbacks=callbacks).steps_trained for callbacks in lists] == [10, 10, 0]
+
+
+class WithSetting:
+    def __init__(self, setting):
+        self.setting = setting
+
+    def after_step(self, state):
+        state.log_text("setting", str(self.setting))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        (timedelta(minutes=2), timedelta(minutes=5)),
+        (HTTPStatus.OK, HTTPStatus.GONE),
+        ("10,20,30", "10,20,40"),
+        ("00001111", "11110000"),
+        ("2024-01-01", "2024-01-02"),
+        (datetime(2024, 1, 1), datetime(2024, 1, 2)),
+        (round(time.time(), -5), round(time.time(), -5) + 1e5),
+    ],
+    ids=range(7),
+)
+def test_a_setting_counts_although_it_looks_like_a_client_or_a_time(settings):
+    assert [fit(callbacks=[WithSetting(one)]).steps_trained for one in settings] == [10, 10]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(time.time, time.time_ns, datetime.now, queue.Queue),
+        lambda: f"samples-{datetime.now():%Y%m%d-%H%M%S.%f}",
+        lambda: f"samples-a1{uuid.uuid4().hex}",
+    ],
+)
+def test_a_time_of_the_start_a_random_id_or_a_client_does_not_count(make):
+    assert [fit(callbacks=[WithSetting(make())]).steps_trained for _ in range(2)] == [10, 0]
+
+
+def test_a_file_that_was_just_downloaded_counts_as_it_will_later(tmp_path):
+    (vocabulary := tmp_path / "12fd25f77366fa6b.json").write_text("{}")
+    fit(callbacks=[WithSetting(vocabulary)])
+    os.utime(vocabulary, (0, 0))
+    assert fit(callbacks=[WithSetting(vocabulary)]).steps_trained == 0
+
+
+class Editing:
+    def __init__(self, edit):
+        self.edit = edit
+
+    def after_step(self, state):
+        if state.step == 3:
+            self.edit(state.model)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda model: model.add_module("2", torch.nn.Linear(12, 3)),
+        lambda model: prune.l1_unstructured(model[2], "weight", 0.5),
+    ],
+)
+def test_one_that_replaces_a_parameter_gets_an_error_at_that_step(edit):
+    with pytest.raises(ValueError, match=r"replaced '2\.(bias|weight)' at step 3"):
+        fit(callbacks=[Editing(edit)])
+
+
+@pytest.mark.parametrize(
+    ("edit", "name"),
+    [
+        (lambda model: model[2].weight.register_hook(torch.sign), "A hook of '2.weight'"),
+        (lambda model: model[0].register_forward_hook(lambda *_: None), "A hook of '0'"),
+        (lambda model: model.add_module("1", torch.nn.ReLU()), "The layer '1'"),
+    ],
+)
+def test_a_hook_or_a_layer_that_one_adds_is_named(edit, name, capsys):
+    fit(callbacks=[Editing(edit)])
+    assert f"{name} changes during training, and is not stored" in capsys.readouterr().err
 
 
 def test_a_finished_job_gives_a_callback_the_state_that_it_ended_with():

@@ -137,6 +137,11 @@ def test_a_run_goes_on_with_another_decay_but_not_without_its_average():
     torch.testing.assert_close(longer.ema, halfway)
 
 
+def test_a_metric_with_the_name_of_the_averages_is_refused():
+    with pytest.raises(ValueError, match="'val/ema/loss' names a metric of the loss"):
+        fit(loss=lambda *both: loss(*both) | {"ema/loss": 1}, recipe=RECIPE, val=loader())
+
+
 @pytest.mark.parametrize("decay", [1, 1.5, -0.1, True, "0.9", float("nan")])
 def test_a_decay_that_is_no_fraction_is_refused(decay):
     with pytest.raises((TypeError, ValueError), match="ema"):

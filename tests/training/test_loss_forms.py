@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -14,6 +15,10 @@ import thalweg as tw
 
 LOSSES = {"critic": critic_loss, "generator": generator_loss}
 THREE_STEPS = tw.Recipe(steps=3)
+
+
+def of_real_samples(model, batch):
+    return model.critic(batch[0][:, :3]).mean()
 
 
 def test_each_loss_is_logged_under_its_key_and_their_sum_as_the_loss():
@@ -74,7 +79,9 @@ def test_a_child_without_a_loss_is_named_and_left_alone(capsys):
     [
         ({"critc": critic_loss}, {}, "'critc'.*'critic'"),
         ({}, {}, "dict of losses maps"),
-        ({"critic": 3}, {}, "must be a function"),
+        ({"critic": 3}, {}, r"loss\['critic'\] must be a function"),
+        (LOSSES | {"generator": lambda model, batch: batch[0]}, {}, "the loss of 'generator'"),
+        (LOSSES | {"generator": of_real_samples}, {}, "'generator' does not depend on that child"),
         ({"critic.1": critic_loss}, {}, "'critic.1' has no parameter"),
         (LOSSES, {"optimizer": "lbfgs"}, "LBFGS cannot be combined with a dict of losses"),
     ],
@@ -87,12 +94,14 @@ def test_losses_that_cannot_train_are_refused_before_a_run_is_made(
     assert not any(tmp_path.glob("runs/*"))
 
 
-def test_a_loss_that_does_not_reach_its_child_is_named():
-    def of_real_samples(model, batch):
-        return model.critic(batch[0][:, :3]).mean()
+def test_a_child_rests_in_the_steps_in_which_its_loss_has_no_weight():
+    def at_even_steps(model, batch, step):
+        return {"loss": 0.0, "weight": 0} if step % 2 else generator_loss(model, batch)
 
-    with pytest.raises(Exception, match="loss of 'generator' does not depend on that child"):
-        fit(Pair, LOSSES | {"generator": of_real_samples}, train_loader(), THREE_STEPS)
+    engine = tw.Engine(Pair, LOSSES | {"generator": at_even_steps}, THREE_STEPS)
+    for batch in islice(train_loader(), 3):
+        engine.step(batch)
+    assert [next(iter(own.state.values()))["step"] for own in engine.optimizers] == [3, 1]
 
 
 def test_a_landscape_asks_for_one_of_the_losses():

@@ -11,6 +11,7 @@ from support.jobs import (
     loss,
     mlp,
     noisy_net,
+    only_run,
     samples,
     stop_at,
 )
@@ -73,6 +74,12 @@ def test_a_stop_at_any_step_loses_and_repeats_no_validation(stop):
     assert resumed.steps_trained == 10 - stop
     assert_same_bits(resumed.model, unbroken.model)
     np.testing.assert_equal(resumed.history["val/loss"], unbroken.history["val/loss"])
+
+
+def test_the_columns_of_validation_are_there_before_the_first_one():
+    with pytest.raises(Stop):
+        fit(val={"a": loader()}, hooks=[stop_at(2)])
+    np.testing.assert_equal(only_run().history["val/a/accuracy"], [np.nan] * 2)
 
 
 @pytest.mark.parametrize(("keep_best", "steps"), [(None, 0), (True, 6)])

@@ -173,7 +173,11 @@ def _takes_step(loss: object) -> bool:
     except (TypeError, ValueError):  # a name, or a built-in without a signature
         return False
     step = signature.parameters.get("step")
-    return step is not None and step.default is step.empty and "step" not in given
+    if step is None or step.default is not step.empty or "step" in given:
+        return False
+    if step.kind is step.POSITIONAL_ONLY:
+        raise TypeError("The loss gets `step` by name, so move the / in its signature before it.")
+    return True
 
 
 def _checked_dict(losses: Any, is_allowed: bool) -> dict[str, Loss]:
@@ -185,10 +189,10 @@ def _checked_dict(losses: Any, is_allowed: bool) -> dict[str, Loss]:
     if not is_allowed:
         first = next(iter(losses))
         raise TypeError(f"This measures a single loss. Pass one of them, such as loss[{first!r}].")
-    return {child: _checked(loss) for child, loss in losses.items()}
+    return {child: _checked(loss, f"loss[{child!r}]") for child, loss in losses.items()}
 
 
-def _checked(loss: object) -> Loss:
+def _checked(loss: object, name: str = "loss") -> Loss:
     if loss is None:
         return None
     if isinstance(loss, str):
@@ -197,7 +201,7 @@ def _checked(loss: object) -> Loss:
         return LOSSES.spelled(loss)
     if not callable(loss):
         raise TypeError(
-            f"loss must be a function loss(model, batch), a loss's name or None, got {loss!r}."
+            f"{name} must be a function loss(model, batch), a loss's name or None, got {loss!r}."
         )
     origin = loss if inspect.isroutine(loss) or inspect.isclass(loss) else type(loss)
     if origin.__module__ in ("torch.nn.functional", "torch.nn.modules.loss"):

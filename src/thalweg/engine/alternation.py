@@ -41,10 +41,7 @@ def take_turns(
             continue
         outcomes[child] = outcome
         if optimizers.active_parameters and not host.strategy.gradients():
-            raise NoGradientError(
-                f"The loss of {child!r} does not depend on that child's trainable parameters. "
-                "Check the order of the dict's keys and values, and where it calls .detach()."
-            )
+            raise not_reached(child)
         undo.append(optimizers.backup())
         outcome.overflow = host.apply(attempt, outcome)
         if outcome.overflow:
@@ -58,4 +55,13 @@ def take_turns(
         math.hypot(*(one.grad_norm for one in outcomes.values())),
         all(one.is_finite for one in outcomes.values()),
         outcome.overflow,
+    )
+
+
+def not_reached(child: str) -> NoGradientError:
+    """Return the error for a loss that gives its child no gradient."""
+    return NoGradientError(
+        f"The loss of {child!r} does not depend on that child's trainable parameters. Check the "
+        "order of the dict's keys and values, and where it calls .detach(). To leave a child out "
+        'of a step, return {"loss": 0.0, "weight": 0}.'
     )

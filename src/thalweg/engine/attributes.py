@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -174,11 +174,13 @@ def mention_unstored(
 
 
 def _attributes_of(owner: Any) -> Iterator[tuple[str, Any]]:
-    # A library's private attributes are its machinery, such as the state of FSDP.
+    # A library's private attributes are its machinery, such as the state of FSDP. So are the
+    # methods that it binds again, as peft does to generate.
     is_library = is_library_module(type(owner).__module__)
     internals = torch_compat.MODULE_INTERNALS if isinstance(owner, nn.Module) else ()
     for key, value in vars(owner).items():
-        is_machinery = key in internals or (is_library and key.startswith("_"))
+        is_hidden = key.startswith("_") or isinstance(value, MethodType)
+        is_machinery = key in internals or (is_library and is_hidden)
         if not is_machinery and not isinstance(value, _TENSOR_TRAITS):
             yield key, value
 

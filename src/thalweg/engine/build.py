@@ -23,7 +23,7 @@ from thalweg.engine.recipe import Recipe, boost_of, plain_optimizer, recipe_of
 from thalweg.optim import catalogue
 from thalweg.optim.decay import split_by_decay
 from thalweg.optim.muon import TORCH_MUON, MuonWithAdamW, hidden_matrices, is_matrix
-from thalweg.optim.schedules import SCHEDULES, Schedule, constant, length_argument
+from thalweg.optim.schedules import Schedule, constant, create_schedule, length_argument
 
 _LOST_IN_16_BITS = {
     torch.bfloat16: "an update below about 1/256 of a weight is lost",
@@ -93,7 +93,7 @@ def schedule_for(recipe: Recipe) -> Schedule:
     args = dict(recipe.schedule_args)
     if length := length_argument(recipe.schedule, args):
         args[length] = _length(recipe, f"schedule={recipe.schedule!r}")
-    return SCHEDULES[recipe.schedule](recipe.lr, **args)
+    return create_schedule(recipe.schedule, recipe.lr, args)
 
 
 def peak_of(recipe: Recipe) -> float:

@@ -53,11 +53,14 @@ class Group(Settings):
         if optimizer is not None:
             optimizer, optimizer_args = checked_optimizer(optimizer, optimizer_args)
         numbers = {"lr": lr, "weight_decay": weight_decay}
+        arguments = Arguments("optimizer_args", optimizer_args)
+        for name in numbers.keys() & arguments.keys():
+            raise ValueError(f"Give {name} as Group({name}=...), not in optimizer_args.")
         self._set(
             **{n: v if v is None else check_nonnegative(n, v) for n, v in numbers.items()},
             patterns=checked_patterns("A Group", patterns),
             optimizer=optimizer,
-            optimizer_args=Arguments("optimizer_args", optimizer_args),
+            optimizer_args=arguments,
             start=check_int("start", start, least=0),
         )
 

@@ -14,6 +14,7 @@ from thalweg.core.notices import warn
 from thalweg.core.objective import Losses
 from thalweg.core.scores import Score, gathered, mean_loss
 from thalweg.core.seeding import RNGState
+from thalweg.engine.alternation import not_reached
 from thalweg.engine.amp.scalers import steps_at_this_scale
 from thalweg.engine.attempt import Attempt, untouched_copy
 from thalweg.engine.compiled.step import CompiledStep
@@ -24,6 +25,7 @@ from thalweg.engine.recipe import Recipe
 from thalweg.engine.result import Overflow, StepResult
 from thalweg.engine.state import ForwardSnapshot, Restore, in_turn
 from thalweg.engine.strategies.sharded_model import ShardedModel
+from thalweg.engine.strategies.single import parameters_behind
 from thalweg.engine.trial import PassBackup, Undone, buffer_shapes
 from thalweg.parallel.context import DistContext
 
@@ -125,6 +127,8 @@ class QueuedEngine(Engine):
             try:
                 losses.append(self._trial_of_loss(own))
             except Exception as error:
+                if child:
+                    error.add_note(f"This was the loss of {child!r}.")
                 self._advise(error, [batch])
                 raise
             changes |= _write_counts(own) != before
@@ -179,12 +183,23 @@ class QueuedEngine(Engine):
             with strategy.computing():
                 if (score := strategy.forward(batches[0])).weight > 0:
                     strategy.scaled_loss(score)
+                    self._check_child_is_reached(score)
                 external_params = strategy.external_params(score)
                 if backward:
                     strategy.backward(score)
             if backward:
                 strategy.discard(batches[0])
         return score.detach(), external_params
+
+    def _check_child_is_reached(self, score: Score) -> None:
+        child, active = self._objective.child, set(self._optimizers.active_parameters)
+        if (
+            child
+            and active
+            and self._ranks.size == 1
+            and not active & parameters_behind(score.loss)
+        ):
+            raise not_reached(child)
 
     @contextmanager
     def preserved(self) -> Iterator[None]:

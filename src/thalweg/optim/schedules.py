@@ -3,8 +3,9 @@
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from thalweg.core.checks import check_bool, check_int, check_nonnegative, known_arguments, takes
 from thalweg.core.registry import Registry
@@ -98,7 +99,7 @@ def warmup_stable_decay(
     if rise + fall > updates:
         raise ValueError(
             f"A warm-up of {rise} and a decay of {fall} updates do not fit in a run of {updates}. "
-            "Shorten them, or give them as shares of the run, such as 0.1."
+            "Shorten them in schedule_args."
         )
     peak, end = check_nonnegative("lr", lr), check_nonnegative("end", end)
     return _Trapezoid(peak=peak, end=end, rise=rise, fall=fall, updates=updates)
@@ -159,6 +160,14 @@ def length_argument(name: str, args: Collection[str]) -> str | None:
     length = "updates" if takes(factory, "updates") else next(iter(free), None)
     known_arguments(f"schedule={name!r}", factory, args, (first.name, length or ""))
     return length
+
+
+def create_schedule(name: str, lr: float, args: Mapping[str, Any]) -> Schedule:
+    """Call a named schedule's factory, which may take its arguments only by position."""
+    factory, named = SCHEDULES[name], dict(args)
+    _, *others = inspect.signature(factory).parameters.values()
+    placed = [named.pop(p.name, p.default) for p in others if p.kind is p.POSITIONAL_ONLY]
+    return factory(lr, *placed, **named)
 
 
 def register_schedule(name: str, factory: Callable[..., Schedule]) -> None:

@@ -12,7 +12,7 @@ from thalweg.diagnostics.store import DiagnosticsStore
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.layers import TensorHistory
 from thalweg.runs.media import Media
-from thalweg.runs.metrics import History, read_summary
+from thalweg.runs.metrics import History, read_history, read_summary
 from thalweg.runs.record import Record
 from thalweg.runs.run import Run
 from thalweg.runs.throughput import Throughput
@@ -35,8 +35,8 @@ class RunData:
 
     @cached_property
     def history(self) -> History:
-        """As `Run.history`."""
-        return self._run.history
+        """As `Run.history`, without the columns of a validation that has not yet happened."""
+        return read_history(RunDirectory(self.path).metrics)
 
     @cached_property
     def summary(self) -> dict[str, float]:

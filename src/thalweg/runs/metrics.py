@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -55,8 +55,12 @@ class MetricsWriter:
         self._file.close()
 
 
-def read_history(path: Path) -> History:
-    """Return a column for each name and a row for each step. Absent values are NaN, or None."""
+def read_history(path: Path, expected: Iterable[str] = ()) -> History:
+    """Return a column for each name and a row for each step. Absent values are NaN, or None.
+
+    Args:
+        expected: Further names that get a column, even if no row has them.
+    """
     # A name at a time for a block of lines, since a cell at a time is slow for a million steps.
     cells: dict[str, list[tuple[NDArray[np.intp], NDArray[Any]]]] = defaultdict(list)
     count, last_step = 0, -1
@@ -70,7 +74,7 @@ def read_history(path: Path) -> History:
             cells[name].append((where, np.array(values, object if name in _TEXTS else float)))
 
     history: History = {}
-    for name in dict.fromkeys([*_COLUMNS, *cells, *_NUMBERS, *_TEXTS]):
+    for name in dict.fromkeys([*_COLUMNS, *cells, *_NUMBERS, *_TEXTS, *expected]):
         blank = None if name in _TEXTS else 0 if name in _COLUMNS else math.nan
         history[name] = np.full(count, blank, _COLUMNS.get(name))
         for where, column in cells[name]:

@@ -46,6 +46,7 @@ class Record:
         best_step: The validation whose weights and metrics are the result, under `keep_best`.
         stop_reason: Why it finished before its recipe's end, if it did.
         val_every: The steps between validations in its last start. None means an epoch.
+        val_metrics: Their names, which the history has before the first validation too.
         results: The checksum of each further file of a finished run, such as the averaged weights.
         val: The fingerprint of the data behind the summary's "val/" entries.
         weights: The fingerprint of the weights that it ended or stopped with, and once finished
@@ -72,6 +73,7 @@ class Record:
     best_step: int | None = None
     stop_reason: str | None = None
     val_every: int | None = None
+    val_metrics: list[str] = field(default_factory=list)
     results: dict[str, str] = field(default_factory=dict)
     val: str | None = None
     weights: dict[str, str] | None = None

@@ -97,7 +97,7 @@ class Run:
     @property
     def history(self) -> History:
         """A table with a row for each step, as NumPy columns that `pandas.DataFrame` takes."""
-        return read_history(RunDirectory(self.path).metrics)
+        return read_history(RunDirectory(self.path).metrics, Record.read(self.path).val_metrics)
 
     @property
     def throughput(self) -> Throughput:

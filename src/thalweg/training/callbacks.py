@@ -127,13 +127,23 @@ class Callbacks:
         assert self._result
         state = CallbackState(self._model, self._result.step, self._result, dict(metrics), self)
         with around(event):
+            before = self._parameters()
             for place, method in self._listeners[event]:
                 try:
                     method(state)
                 except Exception as error:
                     error.add_note(f"This was {place}.{event}, at step {state.step}.")
                     raise
+            if changed := before ^ self._parameters():
+                raise ValueError(
+                    f"A callback's {event} has added, removed or replaced {min(changed)[0]!r} at "
+                    f"step {state.step}, which neither the optimizer nor a resume would follow. "
+                    "Change parameters in place, as with reset_parameters() or a mask of your own."
+                )
         self.has_stopped = self._ranks.any(self.has_stopped)
+
+    def _parameters(self) -> set[tuple[str, int]]:
+        return {(name, id(parameter)) for name, parameter in self._model.named_parameters()}
 
 
 class CallbackStates:

@@ -1,8 +1,11 @@
 """Digesting the code and settings of a hook or a callback, without what it logs to."""
 
+import socket
+import threading
 import uuid
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
 from itertools import pairwise
 from types import FunctionType, GeneratorType
 from typing import Any
@@ -11,16 +14,17 @@ from thalweg.core import torch_compat
 from thalweg.core.fingerprint import UnfingerprintableError, code, fingerprint, found_in
 from thalweg.core.fingerprint.holders import is_leaf
 from thalweg.core.fingerprint.origin import is_library_module, is_users_function
-from thalweg.core.fingerprint.stamps import is_stamp
+from thalweg.core.fingerprint.stamps import is_stamp, is_stamp_of_this_start
 from thalweg.training.job import Job
 from thalweg.training.user_state import UserState
 
 # Objects of any other library are taken for clients and writers, whose state differs at each start.
 _VALUES = {"builtins", "types", "collections", "functools", "itertools", "argparse", "pathlib"}
 _VALUES |= {"enum", "decimal", "fractions", "re", "random", "torch", "numpy", "scipy", "thalweg"}
-# Stored digests of hooks leave these libraries' objects out, so they count in callbacks alone.
-_MORE_VALUES = {"PIL", "pandas", "peft", "sklearn", "timm", "tokenizers", "torch_geometric"}
-_MORE_VALUES |= {"torchmetrics", "torchvision", "transformers"}
+# A callback's steps are not made again for a check, so there only known clients are left out.
+_CLIENTS = {"aim", "boto3", "botocore", "clearml", "comet_ml", "logging", "mlflow", "neptune"}
+_CLIENTS |= {"optuna", "ray", "rich", "tensorboardX", "tqdm", "wandb"}
+_RESOURCES = (socket.socket, threading.Thread, type(threading.Lock()), type(threading.RLock()))
 
 
 def hook_digests(job: Job) -> list[str]:
@@ -37,10 +41,13 @@ def callback_digest(callback: Any, name: str, job: Job) -> str:
     known = job.identity.known()
     reached = found_in(callback, object, known=known)
     functions = [*filter(is_users_function, reached)]
-    outputs = [value for value in reached if _is_client(value, _VALUES | _MORE_VALUES)]
+    # A `datetime` that is only ignored would still count through its bytes.
+    times = (value for value in reached if isinstance(value, datetime))
+    outputs = [*filter(_is_known_client, reached), *filter(is_stamp_of_this_start, times)]
     outputs += [*_only_appended_to(functions), *_attributes_only_appended_to(callback, functions)]
     left_out = {id(value): type(value).__name__ for value in outputs if value is not callback}
-    return fingerprint(callback, name, known=left_out | known, ignoring=is_stamp).steady
+    found = fingerprint(callback, name, known=left_out | known, ignoring=is_stamp_of_this_start)
+    return found.steady
 
 
 def values_read_by(callback: Any, job: Job) -> list[dict[str, Any]]:
@@ -74,10 +81,18 @@ def _read_from(holders: Iterable[Any], functions: Iterable[FunctionType]) -> lis
     return [{k: v for k, v in vars(h).items() if k in names and is_leaf(v)} for h in holders]
 
 
-def _is_client(value: Any, libraries_of_values: Container[str] = _VALUES) -> bool:
+def _is_client(value: Any) -> bool:
     module = type(value).__module__
-    is_foreign = is_library_module(module) and module.partition(".")[0] not in libraries_of_values
+    is_foreign = is_library_module(module) and module.partition(".")[0] not in _VALUES
     return is_foreign or isinstance(value, GeneratorType)
+
+
+def _is_known_client(value: Any) -> bool:
+    if not _is_client(value):
+        return False
+    held = [value, *getattr(value, "__dict__", {}).values()]
+    is_listed = type(value).__module__.partition(".")[0] in _CLIENTS
+    return is_listed or any(isinstance(part, (*_RESOURCES, GeneratorType)) for part in held)
 
 
 def _only_appended_to(functions: Iterable[FunctionType]) -> Iterator[list[Any]]:

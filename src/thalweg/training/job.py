@@ -121,6 +121,7 @@ class Job:
         self.rng = RNGState(self.device, generators_in((model, self.objective.loss)))
         self.best_tracker = BestTracker(recipe)
         self.val_key: str | None = None
+        self.val_metrics: list[str] = []
         self.follows_val = follows_validation(recipe) or self.callbacks.follow_validation
         objects = model, _with_code(self.objective.loss), train
         steering = self.val.data if self.follows_val else None
@@ -173,6 +174,7 @@ class Job:
             self.source.resolve_sharding()
             self._build_engine()
             self.unstored = UnstoredState(
+                self.model,
                 self.objective.losses.values(),
                 self.source.loader.dataset,
                 places(self.callbacks.members),
@@ -197,6 +199,7 @@ class Job:
             error.add_note(_HOW_LOSSES_ARE_CALLED)
             raise
         self._check_followed(metrics)
+        self.val_metrics = [*metrics]
         return start
 
     def measure_start(self) -> dict[str, str]:

@@ -52,6 +52,7 @@ class RunLogger:
         record.starts.append(start)
         record.status, record.error, record.weights = "running", None, None
         record.stop_reason, record.results, record.val_every = None, {}, job.val.every
+        record.val_metrics = job.val_metrics
         record.write(directory.path)
         self.note_nondeterminism()
 

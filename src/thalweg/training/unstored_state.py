@@ -1,6 +1,6 @@
 """Naming state that no checkpoint can hold: a loss's variables, a dataset's attributes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -9,6 +9,8 @@ from torch.utils.data import Dataset
 
 from thalweg.core.fingerprint.code import reads
 from thalweg.core.fingerprint.origin import is_library_module
+from thalweg.core.models import gradient_hooks
+from thalweg.core.torch_compat import module_hooks
 from thalweg.data.sample_caches import is_sample_cache
 from thalweg.engine.attributes import mention_unstored
 from thalweg.engine.change_detection import Watched
@@ -24,15 +26,24 @@ class UnstoredState:
     """
 
     def __init__(
-        self, losses: Iterable[object], dataset: object, callbacks: Iterable[tuple[str, object]]
+        self,
+        model: nn.Module,
+        losses: Iterable[object],
+        dataset: object,
+        callbacks: Sequence[tuple[str, object]],
     ) -> None:
-        self._losses, self._dataset = [*losses], dataset
+        self._losses, self._dataset, self._model = [*losses], dataset, model
+        self._layers_and_hooks = _layers_and_hooks(model) if callbacks else None
         self._callbacks = {name: one for name, one in callbacks if not hasattr(one, "state_dict")}
         self._at_first = {name: Watched(value) for name, value in self._values()}
         self.has_dataset_changed = False
 
     def mention_changes(self) -> None:
         """Name each that has changed, once."""
+        before = self._layers_and_hooks
+        if before and (added := _layers_and_hooks(self._model).keys() - before.keys()):
+            self._layers_and_hooks = None
+            mention_unstored(min(added)[0], "set it up before fit, and let the callback switch it")
         for name, value in self._values():
             if name in self._at_first and self._at_first[name].differs_from(value):
                 del self._at_first[name]
@@ -55,6 +66,16 @@ class UnstoredState:
             name, dataset = f"{name}.dataset", getattr(dataset, "__dict__", {}).get("dataset")
             if not isinstance(dataset, Dataset):
                 return
+
+
+def _layers_and_hooks(model: nn.Module) -> dict[tuple[str, int], Any]:
+    """Return them by a description and their `id`, which holding them keeps from being reused."""
+    found = [(f"The layer {name!r}", layer) for name, layer in model.named_modules()]
+    for name, layer in model.named_modules():
+        found += ((f"A hook of {name or 'model'!r}", hook) for _, hook in module_hooks(layer))
+    for name, parameter in model.named_parameters():
+        found += ((f"A hook of {name!r}", hook) for _, hook in gradient_hooks(parameter))
+    return {(text, id(value)): value for text, value in found}
 
 
 def _attributes(name: str, owner: object) -> Iterator[tuple[str, Any]]:

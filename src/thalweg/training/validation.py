@@ -82,7 +82,13 @@ class Validator:
             scores = self._means("", watch, most_batches)
         if engine.average:
             with engine.average.applied():
-                scores |= self._means(f"{EMA}/", watch, most_batches)
+                averaged = self._means(f"{EMA}/", watch, most_batches)
+            if clashes := scores.keys() & averaged.keys():
+                raise ValueError(
+                    f"{min(clashes)!r} names a metric of the loss, and one of the averaged "
+                    "weights. Rename the loss's."
+                )
+            scores |= averaged
         return scores
 
     def _means(self, infix: str, watch: Watch, most_batches: int | None) -> dict[str, float]:

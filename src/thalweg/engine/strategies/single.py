@@ -80,7 +80,8 @@ class SingleDevice(Strategy):
         if not score.loss.requires_grad:
             raise NoGradientError(
                 "The loss does not depend on any trainable parameter. Compute it from the model's "
-                "output, without .item(), .detach() or torch.no_grad()."
+                "output, without .item(), .detach() or torch.no_grad(). To pass over a batch, "
+                'return {"loss": 0.0, "weight": 0}.'
             )
         return self._scaler.scale(score.loss)
 

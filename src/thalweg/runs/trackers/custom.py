@@ -1,8 +1,10 @@
 """A user's own tracker: copying it to its sender, and keeping count of what it has received."""
 
 import base64
+import inspect
 import json
 import pickle
+from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from thalweg.core import checks, files
+from thalweg.core.notices import warn
 from thalweg.runs.trackers.protocol import Point, RunInfo
 
 # Attributes of other types, such as connections, belong to the process that made them.
-_PLAIN = (list, dict, set, tuple, str, int, float, type(None), Path, RunInfo)
+_PLAIN = (list, deque, dict, set, tuple, str, int, float, type(None), Path, RunInfo)
+_VARIABLE = "variable "  # starts the name of a global or a closure's, which no attribute has
 
 
 @dataclass(frozen=True)
@@ -55,11 +59,18 @@ class Custom:
     def take_back(self, attributes: Mapping[str, str]) -> None:
         """Give the original what its copy has gathered."""
         for name, pickled in attributes.items():
+            if name.startswith(_VARIABLE):
+                warn(
+                    f"The tracker {self.name} has changed the {name} only in the process that "
+                    "calls it. To get it back, make it an attribute of the tracker."
+                )
+                continue
             with suppress(Exception):  # of a class that only the sender can import, say
                 old, new = vars(self.original).get(name), pickle.loads(base64.b64decode(pickled))
                 # In place, since the caller may hold the list that it gave to the tracker.
-                if isinstance(old, list) and isinstance(new, list):
-                    old[:] = new
+                if isinstance(old, list | deque) and isinstance(new, list | deque):
+                    old.clear()
+                    old.extend(new)
                 elif isinstance(old, dict | set) and type(new) is type(old):
                     old.clear()
                     old.update(new)
@@ -102,14 +113,19 @@ class CustomCopy:
             self._tracker.finish(run)
 
     def changes(self) -> dict[str, str]:
-        """Return the plain attributes that have changed, for `Custom.take_back`."""
+        """Return the plain attributes and variables that have changed, for `Custom.take_back`."""
         return {k: v for k, v in self._attributes().items() if v != self._initial.get(k)}
 
     def _attributes(self) -> dict[str, str]:
         import cloudpickle
 
-        found = {}
-        for name, value in getattr(self._tracker, "__dict__", {}).items():
+        found, values = {}, dict(getattr(self._tracker, "__dict__", {}))
+        with suppress(TypeError, ValueError):  # `log` may be no function
+            variables = inspect.getclosurevars(self._tracker.log)
+            for name, value in {**variables.globals, **variables.nonlocals}.items():
+                if not any(value is own for own in values.values()):
+                    values[_VARIABLE + name] = value
+        for name, value in values.items():
             if isinstance(value, _PLAIN):
                 with suppress(Exception):  # a list of open files, say
                     found[name] = base64.b64encode(cloudpickle.dumps(value)).decode()
