@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         planes,
         trackers,
     )
+    from thalweg.analysis.explain import Explanation, explain
     from thalweg.core.dispatch import auto_param_call
     from thalweg.core.probes import Probe
     from thalweg.core.seeding import seed_everything
@@ -39,26 +40,35 @@ if TYPE_CHECKING:
     from thalweg.reporting.findings import Finding, findings
     from thalweg.reporting.report import report
     from thalweg.runs.directory import RunBusyError
+    from thalweg.runs.first_difference import Difference, first_difference
+    from thalweg.runs.retention import Checkpoints
     from thalweg.runs.run import Run
     from thalweg.runs.serialization import load, save
     from thalweg.runs.snapshots import Snapshots
     from thalweg.training.evaluation import evaluate
     from thalweg.training.fit import fit
     from thalweg.training.prediction import predict
+    from thalweg.training.recorded_run import ReplayError
+    from thalweg.training.replay import Replay, replay
 
     __version__: str
 
 __all__ = [
     "Best",
+    "Checkpoints",
     "Clip",
+    "Difference",
     "EarlyStopping",
     "Engine",
+    "Explanation",
     "Finding",
     "Group",
     "Landscape",
     "Line",
     "Probe",
     "Recipe",
+    "Replay",
+    "ReplayError",
     "Run",
     "RunBusyError",
     "Snapshots",
@@ -72,8 +82,10 @@ __all__ = [
     "diagnose",
     "embedding",
     "evaluate",
+    "explain",
     "figures",
     "findings",
+    "first_difference",
     "fit",
     "landscape",
     "landscapes",
@@ -84,6 +96,7 @@ __all__ = [
     "parallel",
     "planes",
     "predict",
+    "replay",
     "report",
     "save",
     "seed_everything",
@@ -94,15 +107,20 @@ __all__ = [
 # Imported on first use, so that `thalweg --help` does not wait for torch.
 _HOMES = {
     "Best": "engine.early_stopping",
+    "Checkpoints": "runs.retention",
     "Clip": "engine.clipping",
+    "Difference": "runs.first_difference",
     "EarlyStopping": "engine.early_stopping",
     "Engine": "engine.engine",
+    "Explanation": "analysis.explain",
     "Finding": "reporting.findings",
     "Group": "engine.groups",
     "Landscape": "diagnostics.landscape.result",
     "Line": "diagnostics.landscape.lines",
     "Probe": "core.probes",
     "Recipe": "engine.recipe",
+    "Replay": "training.replay",
+    "ReplayError": "training.recorded_run",
     "Run": "runs.run",
     "RunBusyError": "runs.directory",
     "Snapshots": "runs.snapshots",
@@ -111,13 +129,16 @@ _HOMES = {
     "auto_param_call": "core.dispatch",
     "diagnose": "diagnostics.diagnose",
     "evaluate": "training.evaluation",
+    "explain": "analysis.explain",
     "findings": "reporting.findings",
+    "first_difference": "runs.first_difference",
     "fit": "training.fit",
     "landscape": "diagnostics.landscape.api",
     "landscapes": "diagnostics.landscape.api",
     "line": "diagnostics.landscape.lines",
     "load": "runs.serialization",
     "predict": "training.prediction",
+    "replay": "training.replay",
     "report": "reporting.report",
     "save": "runs.serialization",
     "seed_everything": "core.seeding",

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import thalweg as tw
-from thalweg.reporting.findings.losses import find_spikes
+from thalweg.runs.incidents import find_spikes
 
 
 def kinds(run):

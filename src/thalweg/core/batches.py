@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -207,6 +207,18 @@ def rows_of(batch: Any, rows: slice) -> Any | None:
         return None
     part = map_leaves(cut, batch, is_column)
     return part if all(leaf is None for leaf in misfits) else None
+
+
+def joined_rows(parts: Sequence[Any]) -> Any | None:
+    """Return the batch that `rows_of` would cut into these, or None if they do not fit together."""
+    columns = [[*leaves(part)] for part in parts]
+    are_tensors = all(isinstance(leaf, Tensor) and leaf.ndim for own in columns for leaf in own)
+    if not are_tensors or any(layout_of(part).kind != "rows" for part in parts):
+        return None
+    if len({tuple(leaf.shape[1:] for leaf in own) for own in columns}) > 1:
+        return None
+    joined = map(torch.cat, zip(*columns, strict=True))
+    return map_leaves(lambda leaf: next(joined), parts[0])
 
 
 def is_texts(value: Any) -> bool:

@@ -66,6 +66,13 @@ def check_int(name: str, value: object, *, least: int, most: float = math.inf) -
     return int(value)
 
 
+def check_ints(name: str, values: object, *, least: int) -> tuple[int, ...]:
+    """Return the distinct whole numbers in `values`, ascending."""
+    if not isinstance(values, Iterable) or isinstance(values, str):
+        raise TypeError(f"{name} must be a list of numbers, as in {name}=[1, 5], got {values!r}.")
+    return tuple(sorted({check_int(f"Each of {name}", value, least=least) for value in values}))
+
+
 def check_nonnegative(name: str, value: object) -> float:
     """Return `value` as a finite float that is zero or more."""
     return _finite_number(name, value, ">=")

@@ -27,9 +27,11 @@ class BatchSource(ABC):
         length: Batches in an epoch, if the loader knows.
         divides_itself: The loader gives each rank other samples. Set by `resolve_sharding`.
         observed: What the loading has read and made, if `observe` was asked for.
+        indices: What the sampler has given for the last batch, on all ranks. None for a stream.
     """
 
     divides_itself = False
+    indices: Any = None
 
     def __init__(
         self,

@@ -32,6 +32,12 @@ class IndexedSource(BatchSource):
     def replays(self, epoch: int, start: int) -> bool:
         return False
 
+    def indices_in(self, epoch: int) -> Iterator[Any]:
+        """Yield the indices of each of an epoch's batches, without loading any."""
+        for position, indices in self._order.batches(epoch, 0):
+            self._order.release(position)
+            yield indices
+
     def close(self) -> None:
         super().close()
         end_workers(self._batches)
@@ -53,6 +59,7 @@ class IndexedSource(BatchSource):
         position = start
         for batch in fetched if self._batches is None else self._batches:
             self._order.release(position)
+            self.indices = self._order.indices_at(position)
             position += 1
             yield batch
         if self._checks_length and stop is None and position not in (0, self.length):

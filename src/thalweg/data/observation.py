@@ -1,6 +1,7 @@
 """What loading a batch has read, and a digest of what it has made."""
 
 import ctypes
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -97,6 +98,25 @@ def batch_digest(batch: Any) -> int:
     """Digest a batch's values. It is `UNKNOWN` if some are hidden, or on an accelerator."""
     digest = xxh3_64()
     return digest.intdigest() if _feed(digest, [batch], _DEEPEST) else UNKNOWN
+
+
+def indices_digest(indices: Sequence[Any]) -> int:
+    """Digest the dataset indices of a step's batches. It is `UNKNOWN` for a stream."""
+    if indices[0] is None:
+        return UNKNOWN
+    try:
+        return xxh3_64_intdigest(array("q", indices[0] if len(indices) == 1 else flat(indices)))
+    except (TypeError, OverflowError):  # the loader makes no batches, or the keys are no numbers
+        return batch_digest(flat(indices))
+
+
+def flat(indices: Iterable[Any]) -> list[Any]:
+    """Return the indices of several batches as one list, with numbers as Python's own."""
+    plain = [
+        one.tolist() if isinstance(one, Tensor | np.ndarray | np.generic) else one
+        for one in indices
+    ]
+    return [i for one in plain for i in (flat(one) if isinstance(one, list | range) else [one])]
 
 
 def _feed(digest: xxh3_64, values: Iterable[Any], depth: int) -> bool:

@@ -73,6 +73,10 @@ class SamplerOrder:
                 self.release(min(start, self._drawn))
             yield position, self._window[position]
 
+    def indices_at(self, position: int) -> Any:
+        """Return those of a batch that has been drawn and not yet released."""
+        return self._window[position]
+
     def release(self, before: int) -> None:
         """Forget the batches before this position. Those that workers only prefetched remain."""
         for position in range(self._released, before):

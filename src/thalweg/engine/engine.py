@@ -1,5 +1,6 @@
 """`Engine`: start a step on the device, read its numbers, and deal with a bad one."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -114,6 +115,7 @@ class Engine:
             Freezer(self.model, freeze, seed=recipe.seed) if isinstance(freeze, Freeze) else None
         )
         self._spikes = SpikeDetector(guard) if isinstance(guard, SpikeGuard) else None
+        self._skip_steps = frozenset(recipe.skip_steps)
         self._nodes = nodes_for(boost.nodes, self._ranks)
         self._rng = objective.rng(self.model) if recipe.accumulate > 1 else None
 
@@ -214,6 +216,8 @@ class Engine:
                 "A batch of inputs and targets is one argument: step((x, y))."
             )
         self._unfreezing.check()
+        if self.steps + 1 in self._skip_steps:
+            return self._pass_over()
         if self._objective.children:
             return self._step_in_turns(batches)
         if self._freezer:
@@ -343,7 +347,7 @@ class Engine:
         outcome, spikes = self._host.read(attempt), self._spikes
         if attempt.is_guarded and not attempt.was_refused:
             self.updates += 1
-            return self._conclude(attempt, outcome)
+            return self._conclude(outcome, attempt.lr, attempt.scale)
         is_void = attempt.was_refused and len(attempt.batches) > 1
         if is_void and not all(weight for _, weight in attempt.numbers.scores()):
             return self._finish(self._repeat(attempt))
@@ -359,7 +363,12 @@ class Engine:
                 spikes.accept(outcome.loss, self._copy_if_due(spikes, attempt.start))
             outcome.overflow = self._update(attempt, outcome)
             self._after_update(outcome, attempt.start)
-        return self._conclude(attempt, outcome)
+        return self._conclude(outcome, attempt.lr, attempt.scale)
+
+    def _pass_over(self) -> StepResult:
+        self._strategy.zero_grad()
+        nothing = Outcome({"loss": math.nan}, weight=0.0, grad_norm=0.0, is_finite=True)
+        return self._conclude(nothing, self._schedule(self.updates), self.scaler.get_scale())
 
     def _step_in_turns(self, batches: Sequence[Any]) -> StepResult:
         """Make a step of several losses. If one of them is bad, no child keeps its update."""
@@ -383,7 +392,7 @@ class Engine:
             if spikes and outcome.is_finite:
                 spikes.accept(outcome.loss, good)
             self._after_update(outcome, start)
-        return self._conclude(attempt, outcome)
+        return self._conclude(outcome, attempt.lr, attempt.scale)
 
     def _update(self, attempt: Attempt, outcome: Outcome) -> Overflow | None:
         return self._host.apply(attempt, outcome)
@@ -398,7 +407,7 @@ class Engine:
         elif spikes and not outcome.is_finite and spikes.is_stuck(outcome.overflow, in_a_row):
             self._roll_back(spikes, outcome, start)
 
-    def _conclude(self, attempt: Attempt, outcome: Outcome) -> StepResult:
+    def _conclude(self, outcome: Outcome, lr: float, scale: float) -> StepResult:
         """Count the step, and adjust the loss scale."""
         overflow, counts = outcome.overflow, outcome.weight and outcome.rolled_back_to is None
         self.steps += 1
@@ -409,16 +418,16 @@ class Engine:
             step=self.steps,
             loss=outcome.loss,
             metrics={name: value for name, value in outcome.means.items() if name != "loss"},
-            lr=attempt.lr,
+            lr=lr,
             grad_norm=outcome.grad_norm,
-            loss_scale=attempt.scale,
+            loss_scale=scale,
             skipped=not counts or overflow is not None,
             culprit=overflow.layer if overflow else None,
             phase=overflow.phase if overflow else None,
             bad_batch=overflow.batch if overflow else None,
             bad_rank=overflow.rank if overflow else None,
             rolled_back_to=outcome.rolled_back_to,
-            group_lrs=self._optimizers.group_rates(self.recipe.groups, attempt.step, attempt.lr),
+            group_lrs=self._optimizers.group_rates(self.recipe.groups, self.steps, lr),
             weight=outcome.weight,
         )
 

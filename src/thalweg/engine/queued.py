@@ -101,14 +101,14 @@ class QueuedEngine(Engine):
                     if isinstance(end, StopIteration):
                         return
                     raise
-                if not self._lookahead or not self._step.can_guard:
+                step = self.steps + len(self._running) + 1
+                if not self._lookahead or not self._step.can_guard or step in self._skip_steps:
                     yield from self._results(leave=0)
                     self._seed(self.steps)
                     yield self.step(*batches)
                     continue
                 # Several batches stay where they are, since together they may outgrow the device.
                 self._waiting.append(batches if batches[1:] else to_device(batches, self._device))
-                step = self.steps + len(self._running) + 1
                 yield from self._results(leave=0 if wait_after(step) else self._lookahead)
         finally:  # after an error, a bad step that nobody has read must not stay in the buffers
             if refused := next((a for a in self._running if a.was_refused), None):
@@ -134,6 +134,16 @@ class QueuedEngine(Engine):
             changes |= _write_counts(own) != before
         self._changes_batches = changes or self._ranks.size > 1
         return sum(losses[1:], losses[0])
+
+    def passes(self, batches: Sequence[Any]) -> Iterator[Outcome]:
+        """Yield each loss's outcome as in the next step, with its gradient in place. No update."""
+        self._seed(self.steps)
+        for child in self._objective.children or [""]:
+            with torch_compat.eagerly():  # other shapes would be compiled anew
+                own = untouched_copy(batches, self._device)
+                outcome = self._host.read(attempt := self._launch(own, guarded=False, child=child))
+            attempt.start.restore()
+            yield outcome
 
     def restart_point(self) -> Restore:
         """Return a function that puts the engine and the model back as they are now.

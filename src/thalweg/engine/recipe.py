@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from thalweg.core.checks import check_bool, check_fraction, check_int, check_nonnegative, takes
+from thalweg.core.checks import (
+    check_bool,
+    check_fraction,
+    check_int,
+    check_ints,
+    check_nonnegative,
+    takes,
+)
 from thalweg.core.registry import Registry
 from thalweg.core.seeding import MAX_SEED
 from thalweg.core.settings import (
@@ -40,7 +47,7 @@ from thalweg.optim.patterns import checked_patterns
 from thalweg.optim.plateau import Plateau
 from thalweg.optim.schedules import SCHEDULES, length_argument
 
-_LATER_FIELDS = ("groups", "schedule_args", "ema", "activation_checkpointing")
+_LATER_FIELDS = ("groups", "schedule_args", "ema", "activation_checkpointing", "skip_steps")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +77,7 @@ class Recipe(Settings):
         decay_groups: Exempt embeddings, normalisation layers and biases from weight decay.
         no_decay: Shell patterns for the names of further parameters to exempt.
         max_skipped: This many non-finite steps in a row raise an error.
+        skip_steps: These steps, counted from 1, pass over their batches and make no update.
         spike_guard: Roll back when the loss jumps. True means `SpikeGuard()`.
         early_stopping: End the run when a validation metric stops improving.
         keep_best: End with the weights of the best validation, by a metric's name or a `Best`.
@@ -105,6 +113,7 @@ class Recipe(Settings):
     decay_groups: bool = True
     no_decay: Sequence[str] = ()
     max_skipped: int = 100
+    skip_steps: Sequence[int] = ()
     spike_guard: bool | SpikeGuard | None = None
     early_stopping: bool | EarlyStopping | None = None
     keep_best: bool | str | Best | None = None
@@ -138,6 +147,11 @@ class Recipe(Settings):
             lr=check_nonnegative("lr", self.lr),
             clip=clip.limit if clip and clip.by == "global_norm" else clip,
         )
+        self._set(skip_steps=check_ints("skip_steps", self.skip_steps, least=1))
+        if self.steps and self.skip_steps and self.skip_steps[-1] > self.steps:
+            raise ValueError(
+                f"skip_steps has step {self.skip_steps[-1]}, but the run ends at {self.steps}."
+            )
         if self.weight_decay is not None:
             self._set(weight_decay=check_nonnegative("weight_decay", self.weight_decay))
         if self.ema is not None:

@@ -39,7 +39,8 @@ class StepResult:
         lr: The rate that the update used, or would have used.
         grad_norm: The global norm, after unscaling and before clipping.
         loss_scale: The scale that the backward pass used; of a group scaler, the smallest.
-        skipped: No update was made, for an overflow, a spike, or batches that all had weight 0.
+        skipped: No update was made, for an overflow, a spike, batches that all had weight 0, or
+            the recipe's `skip_steps`.
         culprit: The qualified name of the first layer that went non-finite, else None.
         phase: Where that happened: "input", "forward", "loss" or "backward"; else None.
         bad_batch: Which of the step's batches it happened in, from 0; else None.

@@ -69,7 +69,7 @@ class SpikeDetector:
 
     def wants_copy(self, updates: int) -> bool:
         """Tell whether the state after this many updates should be kept, if it proves good."""
-        return updates % self._guard.every == 0
+        return updates % self._guard.every == 0 or not self._good  # a fork may start with none
 
     def accept(self, loss: float, copy: dict[str, Any] | None) -> None:
         """Note an ordinary loss, and perhaps the state that gave it."""

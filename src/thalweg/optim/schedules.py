@@ -117,6 +117,24 @@ def warmup_linear(lr: float, updates: int, *, warmup: float = 0.1, end: float = 
 
 
 @dataclass(frozen=True, kw_only=True)
+class Lowered(Settings):
+    """Another schedule's rates times `factor`, and at most `ceiling`.
+
+    Args:
+        peak: The other's, so that groups with a rate of their own are lowered in proportion.
+    """
+
+    schedule: Schedule
+    factor: float = 1.0
+    ceiling: float | None = None
+    peak: float | None = None
+
+    def __call__(self, update: int) -> float:
+        rate = self.factor * self.schedule(update)
+        return rate if self.ceiling is None else min(rate, self.ceiling)
+
+
+@dataclass(frozen=True, kw_only=True)
 class _Trapezoid(Settings):
     peak: float
     end: float

@@ -22,7 +22,7 @@ _SEED_IT = (
     "building it"
 )
 # These decide what a checkpoint holds, so no other value can go on from one.
-_STRUCTURAL = {FROZEN, "val"} | {
+_STRUCTURAL = {FROZEN, "val", identity.FORK} | {
     f"recipe.{name}"
     for name in (
         *("optimizer", "decay_groups", "no_decay", "precision", "scaler", "accumulate"),
@@ -45,6 +45,9 @@ def announce(
         instance: The model was built by the user, not under the recipe's seed.
         unseeded: This process has drawn random numbers that the next would not repeat.
     """
+    if job.parent:
+        logger.info(f"New run {folder}, a fork of {job.parent.id} after step {job.parent.step}.")
+        return
     related = [run for run in records_in(folder.parent) if _is_related(run[1], job)]
     if refusals:
         other, reason = next(iter(refusals.items()))
@@ -81,6 +84,8 @@ def announce(
 def between(record: Record, job: Record) -> dict[str, str]:
     """Describe, by name, all in which a job differs from a run that it is told to continue."""
     changed = identity.differences(record.fingerprint, job.fingerprint)
+    if job.parent is None:  # a fork that goes on need not name its parent again
+        changed.pop(identity.FORK, None)
     if holds_last_weights(record, job):  # the very model that the run was training
         changed.pop(identity.WEIGHTS, None)
     elif not changed and not first_losses_agree(record.first_loss, job):
@@ -122,6 +127,7 @@ def take_over(
         starts=record.starts,
         nondeterministic=record.nondeterministic,
         verified=record.verified,
+        parent=record.parent,
         evidence=job.evidence and dataclasses.replace(job.evidence, since=steps[-1]),
     )
     if holds_last_weights(record, job):  # which say nothing of how the job starts

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,6 @@ from thalweg.weights.references import MODEL
 
 _STATE = "state.safetensors"
 _MANIFEST = "manifest.json"
-_KEPT = 2
 
 
 class Checkpoints:
@@ -44,7 +44,7 @@ class Checkpoints:
     def save(
         self, step: int, state: dict[str, Any], ranks: DistContext = ALONE, *, sharded: bool = False
     ) -> None:
-        """Store each rank's `state`, and drop older checkpoints. Every rank must call this."""
+        """Store each rank's `state`. Every rank must call this."""
         if not ranks.is_rank_zero:
             folder = ranks.broadcast(Path())
             try:
@@ -65,7 +65,6 @@ class Checkpoints:
                     raise outcome
             checksums = {name: sha for theirs in everyone for name, sha in theirs.items()}
             files.write_text(folder / _MANIFEST, json.dumps({"sha256": checksums}, indent=2))
-        self.keep(_KEPT)
 
     def load(self) -> dict[str, Any] | None:
         """Return the newest good checkpoint's state, or None if none was ever written."""
@@ -116,17 +115,19 @@ class Checkpoints:
         problems = (file_damage(folder / name, checksum) for name, checksum in checksums.items())
         return next(filter(None, problems), None) or self.base.damage(folder / n for n in checksums)
 
-    def keep(self, count: int) -> None:
-        """Drop all but the newest `count`."""
-        for step in self.steps()[:-count]:
+    def size(self, step: int) -> int:
+        """Return the bytes of a step's checkpoint."""
+        return sum(path.stat().st_size for path in self._path(step).iterdir())
+
+    def drop(self, steps: Iterable[int]) -> None:
+        """Delete the checkpoints of these steps."""
+        for step in steps:
             files.remove(self._path(step))
 
     def truncate(self, last: int) -> None:
         """Drop the damaged checkpoints after step `last`, and what a killed save left."""
         files.remove_partial(self.folder)
-        for step in self.steps():
-            if step > last:
-                files.remove(self._path(step))
+        self.drop(step for step in self.steps() if step > last)
 
     def _manifest(self, step: int) -> tuple[dict[str, str], int]:
         """Return the checksums by file, and the number of ranks."""

@@ -37,6 +37,7 @@ class RunDirectory:
         self.snapshots = SnapshotFiles(path / "snapshots")
         self.metrics = path / "metrics.jsonl"
         self.digests = path / "digests.bin"
+        self.samples = path / "samples.bin"
         self.inputs = path / "inputs.jsonl"
         self.layers = path / "layers.safetensors"
         self.diagnostics = path / "diagnostics"

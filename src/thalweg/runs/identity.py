@@ -33,7 +33,7 @@ from thalweg.runs.file_hashing import stamp_of
 from thalweg.runs.part_names import FROZEN
 from thalweg.runs.survey import Survey
 
-WEIGHTS = "initial weights"
+WEIGHTS, FORK = "initial weights", "fork"
 CODE_PARTS = ("model", "loss")
 DATA_PARTS = ("dataset", "collate_fn", "sampler", "loader")
 

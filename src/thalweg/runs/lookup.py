@@ -143,13 +143,14 @@ def first_losses(record: Record, job: Record) -> str:
 def _is_own(folder: Path, record: Record, job: Record) -> bool:
     """Tell whether the fingerprints agree, or would but for the steps that the model has made.
 
-    A model holds an interrupted run's weights when a notebook's cell is run again.
+    A model holds an interrupted run's weights when a notebook's cell is run again. A fork takes
+    its weights from its parent, whichever the model has.
     """
     weights = {identity.WEIGHTS: job.fingerprint[identity.WEIGHTS]}
     if record.name != job.name or record.fingerprint | weights != job.fingerprint:
         return False
     was_left = record.status != "finished" and holds_last_weights(record, job)
-    is_same = record.fingerprint == job.fingerprint
+    is_same = record.fingerprint == job.fingerprint or bool(job.fork_step)
     return is_same or (was_left and bool(RunDirectory(folder).checkpoints.steps()))
 
 

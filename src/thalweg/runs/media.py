@@ -41,6 +41,13 @@ class MediaFiles:
 
         self._save(step, name, IMAGE, as_png(name, image))
 
+    def copy_from(self, other: "MediaFiles", last_step: int) -> None:
+        """Store another run's files up to this step."""
+        for name, paths in other.paths().items():
+            for step, path in paths.items():
+                if step <= last_step:
+                    self._save(step, name, path.suffix, path.read_bytes())
+
     def truncate(self, last_step: int) -> None:
         """Delete the later steps, and what a kill left half written. Needs the run's lock."""
         files.remove_partial(self.path)

@@ -4,8 +4,8 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from itertools import chain
+from contextlib import closing, suppress
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
+from thalweg.core import files
 from thalweg.core.notices import warn
 from thalweg.runs.record import plain
 
@@ -87,11 +88,24 @@ def read_summary(path: Path) -> dict[str, float]:
     last: dict[str, Any] = {}
     for row in chain.from_iterable(_blocks(path)):
         # A validation replaces an earlier one, whatever its sets and metrics were.
-        if "seconds" not in row and any(name.startswith("val/") for name in row):
+        if _is_validation(row):
             last = {name: value for name, value in last.items() if not name.startswith("val/")}
         if not row.get("skipped"):
             last |= row
     return {name: float(value) for name, value in last.items() if name not in _COLUMNS}
+
+
+def copy_rows(source: Path, target: Path, last: int, *, with_last_validation: bool) -> None:
+    """Write the rows of the steps up to `last` to a new file."""
+    with files.atomic(target) as temporary, closing(MetricsWriter(temporary, 0)) as writer:
+        rows = chain.from_iterable(_blocks(source))
+        for row in takewhile(lambda row: row["step"] <= last, rows):
+            if with_last_validation or row["step"] < last or not _is_validation(row):
+                writer.append(row)
+
+
+def _is_validation(row: Mapping[str, Any]) -> bool:
+    return "seconds" not in row and any(name.startswith("val/") for name in row)
 
 
 def _blocks(path: Path) -> Iterator[list[dict[str, Any]]]:

@@ -10,6 +10,7 @@ import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -36,6 +37,7 @@ class Parent:
     Attributes:
         step: The last that the two share.
         losses: A digest of the losses up to there, since a deleted run's id may be used again.
+            It is empty in the description of a job whose parent is gone.
     """
 
     id: str
@@ -103,6 +105,16 @@ class Record:
         return self.parent.step if self.parent else 0
 
     @property
+    def switches(self) -> list[int]:
+        """The steps after which another job, or other hardware, has gone on."""
+        keys = ("device", "ranks", "sharded", "compiled")
+        return [
+            start["step"]
+            for before, start in pairwise(self.starts)
+            if "changes" in start or any(start.get(key) != before.get(key) for key in keys)
+        ]
+
+    @property
     def last_started(self) -> str:
         """When training last started, as text that sorts; empty if it has not."""
         return str(self.starts[-1]["time"]) if self.starts else ""
@@ -129,10 +141,10 @@ class Record:
 
     @classmethod
     def _checked(cls, content: dict[str, Any]) -> "Record":
-        record = _built(cls, content)
-        record.evidence = content.get("evidence") and _built(Evidence, content["evidence"])
-        record.verified = [_built(Verification, entry) for entry in content.get("verified", ())]
-        record.parent = content.get("parent") and _built(Parent, content["parent"])
+        record = built(cls, content)
+        record.evidence = content.get("evidence") and built(Evidence, content["evidence"])
+        record.verified = [built(Verification, entry) for entry in content.get("verified", ())]
+        record.parent = content.get("parent") and built(Parent, content["parent"])
         record.summary = {name: float(value) for name, value in record.summary.items()}
         tables = (
             record.recipe,
@@ -151,7 +163,7 @@ class Record:
         return record
 
 
-def _built(kind: type[T], content: dict[str, Any]) -> T:
+def built(kind: type[T], content: dict[str, Any]) -> T:
     """Build a dataclass, without the entries that a later release has added."""
     names = {entry.name for entry in dataclasses.fields(kind)}  # type: ignore[arg-type]
     return kind(**{name: content[name] for name in names & content.keys()})

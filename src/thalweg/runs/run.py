@@ -147,7 +147,7 @@ RunSource = Run | str | os.PathLike[str]
 
 
 def arguments_of(run: Run) -> dict[str, Any]:
-    """Return the table of what `fit` was given and a folder cannot hold. An opened run's is empty."""
+    """Return those arguments of `fit` that a folder cannot hold. An opened run has none."""
     return run._arguments
 
 

@@ -1,7 +1,7 @@
 """Weights along the run, bounded in number and in bytes, for drawing its path."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from thalweg.core import files, models, tensor_files
-from thalweg.core.checks import check_int, too_new
+from thalweg.core.checks import check_int, check_ints, too_new
 from thalweg.core.notices import logger, warn
 from thalweg.core.units import format_bytes, parse_bytes
 from thalweg.runs.checkpoints import step_path, stored_steps
@@ -54,7 +54,7 @@ class Snapshots:
         budget = parse_bytes("budget", self.budget) if isinstance(self.budget, str) else self.budget
         object.__setattr__(self, "budget", check_int("budget", budget, least=1))
         for name in ("steps", "epochs"):
-            object.__setattr__(self, name, _ascending(name, getattr(self, name)))
+            object.__setattr__(self, name, check_ints(name, getattr(self, name), least=0))
 
 
 class SnapshotPlan:
@@ -187,9 +187,3 @@ def snapshot_of(model: nn.Module) -> Mapping[str, Tensor]:
     stored = models.weights_of(model)
     buffers = {name: b for name, b in models.buffers_of(model).items() if name in stored}
     return models.parameters_of(model) | buffers
-
-
-def _ascending(name: str, values: object) -> tuple[int, ...]:
-    if not isinstance(values, Iterable) or isinstance(values, str):
-        raise TypeError(f"{name} must be a list of numbers, as in {name}=[1, 5], got {values!r}.")
-    return tuple(sorted({check_int(f"Each of {name}", value, least=0) for value in values}))

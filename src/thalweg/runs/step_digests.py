@@ -1,6 +1,7 @@
-"""`digests.bin`: for each step, digests of its batches, its outcome and its metrics."""
+"""`digests.bin` and `samples.bin`: a row of digests for each step."""
 
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,11 +11,11 @@ from xxhash import xxh3_64_intdigest
 
 from thalweg.engine.result import StepResult
 
-_ROW = struct.Struct("<3Q")
+_WIDTH = 8  # bytes of a digest
 
 
 class StepDigests(NamedTuple):
-    """One row of the file. A step that was not recorded has zeros."""
+    """One row of `digests.bin`. A step that was not recorded has zeros."""
 
     batches: int
     outcome: int
@@ -31,13 +32,14 @@ class StepDigests(NamedTuple):
 class DigestWriter:
     """Appends rows, after giving the file the length of this many steps."""
 
-    def __init__(self, path: Path, steps: int) -> None:
-        self._file = path.open("ab", buffering=0)
-        self._file.truncate(min(steps, self._file.tell() // _ROW.size) * _ROW.size)  # a cut row
-        self._file.truncate(steps * _ROW.size)
+    def __init__(self, path: Path, steps: int, columns: int = len(StepDigests._fields)) -> None:
+        self._file, self._row = path.open("ab", buffering=0), struct.Struct(f"<{columns}Q")
+        size = self._row.size
+        self._file.truncate(min(steps, self._file.tell() // size) * size)  # a cut row
+        self._file.truncate(steps * size)
 
-    def append(self, digests: StepDigests) -> None:
-        self._file.write(_ROW.pack(*digests))
+    def append(self, digests: Sequence[int]) -> None:
+        self._file.write(self._row.pack(*digests))
 
     def close(self) -> None:
         self._file.close()
@@ -48,12 +50,15 @@ def digests_of(path: Path, step: int) -> StepDigests:
     return StepDigests(*read_digests(path, step, step)[0].tolist())
 
 
-def read_digests(path: Path, first: int, last: int) -> NDArray[np.uint64]:
+def read_digests(
+    path: Path, first: int, last: int, columns: int = len(StepDigests._fields)
+) -> NDArray[np.uint64]:
     """Return the rows of these steps, counted from 1. Those that the file lacks are zeros."""
-    size, content = (last - first + 1) * _ROW.size, b""
+    row, content = columns * _WIDTH, b""
+    size = (last - first + 1) * row
     if path.is_file():
         with path.open("rb") as file:
-            file.seek((first - 1) * _ROW.size)
+            file.seek((first - 1) * row)
             content = file.read(size)
-    whole = content[: len(content) - len(content) % _ROW.size]
-    return np.frombuffer(whole.ljust(size, b"\0"), "<u8").reshape(-1, len(StepDigests._fields))
+    whole = content[: len(content) - len(content) % row]
+    return np.frombuffer(whole.ljust(size, b"\0"), "<u8").reshape(-1, columns)

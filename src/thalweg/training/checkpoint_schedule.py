@@ -15,11 +15,11 @@ class CheckpointSchedule:
     """Every so many steps, after a duration, or "auto": so that writing takes 2% of the time."""
 
     def __init__(self, every: int | str) -> None:
-        self._automatic = every == "auto"
+        self.is_automatic = every == "auto"
         self._steps, self._seconds = None, _SHORTEST
         if not isinstance(every, str):
             self._steps = check_int('checkpoint_every (or a duration: "10min")', every, least=1)
-        elif not self._automatic:
+        elif not self.is_automatic:
             self._seconds = parse_seconds("checkpoint_every", every)
         self._last: float | None = None
 
@@ -44,9 +44,9 @@ class CheckpointSchedule:
     def timing(self, spent: float = 0.0) -> Iterator[None]:
         """Time a write, on whichever thread does it, after `spent` seconds of preparing it."""
         start = time.monotonic() - spent
-        if self._automatic:
+        if self.is_automatic:
             self._seconds = _LONGEST  # a slow write must not make the next one due
         yield
-        if self._automatic:
+        if self.is_automatic:
             took = time.monotonic() - start
             self._seconds = min(max(_WORK_PER_SAVE * took, _SHORTEST), _LONGEST)

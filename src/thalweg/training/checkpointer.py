@@ -9,6 +9,7 @@ from thalweg.engine.result import StepResult
 from thalweg.engine.state import Scope
 from thalweg.runs.checkpoints import Checkpoints
 from thalweg.runs.constant_tensors import referable_tensors
+from thalweg.runs.retention import Retention
 from thalweg.runs.sharded_rows import ROWS_KEY
 from thalweg.runs.tied_copies import with_ties
 from thalweg.runs.writer import BackgroundWriter
@@ -30,28 +31,35 @@ class Checkpointer:
         job: Job,
         checkpoints: Checkpoints,
         schedule: CheckpointSchedule,
+        retention: Retention,
         writer: BackgroundWriter,
         before_save: Callable[[], None],
         flush: Callable[[], None],
     ) -> None:
         self._job, self._checkpoints, self._schedule = job, checkpoints, schedule
         self._writer, self._before_save, self._flush = writer, before_save, flush
-        self._saved_step, self._is_due = 0, False
+        self._retention, self._saved_step, self._is_due = retention, 0, False
 
-    def resume(self, loop: Loop) -> None:
-        """Load the newest good checkpoint, if there is one."""
+    def resume(self, loop: Loop) -> bool:
+        """Load the newest good checkpoint, and tell whether there is one."""
         if (step := self._job.rank_zero.run(self._newest_good)) is not None:
             loop.load(self._checkpoints, step)
             self._saved_step = self._job.engine.steps
+        return step is not None
 
     def wants(self, step: int) -> bool:
         """Tell whether a checkpoint may follow this step, which is yet to be finished."""
-        return self._is_due or (not self._schedule.is_timed and self._schedule.is_due(step))
+        is_counted = not self._schedule.is_timed and self._schedule.is_due(step)
+        return self._is_due or is_counted or self._is_for_replay(step)
 
     def save_if_due(self, result: StepResult) -> None:
         """Start the checkpoint that this step calls for, if any."""
         self._writer.check()
-        due = self._schedule.is_due(result.step)
+        step, is_rolled_back = result.step, result.rolled_back_to is not None
+        self._retention.note(
+            step, result.loss, result.phase, result.loss_scale, is_rolled_back=is_rolled_back
+        )
+        due = self._schedule.is_due(step) or self._is_for_replay(step)
         self._is_due |= self._job.ranks.broadcast(due) if self._schedule.is_timed else due
         # Overflows may come from spoilt weights, whose checkpoints would push out the good ones.
         if self._is_due and result.phase is None and self._job.engine.is_idle:
@@ -60,21 +68,27 @@ class Checkpointer:
 
     def save(self) -> None:
         """Start writing the present state, unless this step has a checkpoint."""
-        job, registry = self._job, self._job.engine.state
+        job = self._job
         if self._saved_step == job.engine.steps:
             return
         self._before_save()
-        state = registry.state_dict(Scope.CHECKPOINT if job.ranks.is_rank_zero else Scope.PER_RANK)
-        if job.shards:
-            state = registry.map_rows(lambda rows: {ROWS_KEY: rows}, state)
-        start = time.monotonic()
-        state = with_ties(state, job.model)
+        start, state = time.monotonic(), state_to_store(job)
         state = self._checkpoints.base.refer(state, job.shards.own_rows if job.shards else None)
         # With large frozen weights, comparing them takes far longer than the write.
         write = partial(self._write, job.engine.steps, time.monotonic() - start)
         self._writer.submit(write, state)
         self._saved_step = job.engine.steps
         self._schedule.restart()
+
+    def thin(self, *, is_finished: bool = False) -> None:
+        """Drop the checkpoints that are no longer worth their disk. For rank 0."""
+        if steps := self._checkpoints.steps():
+            size = self._checkpoints.size(steps[-1])
+            self._checkpoints.drop(self._retention.surplus(steps, size, is_finished=is_finished))
+
+    def _is_for_replay(self, step: int) -> bool:
+        """Only "auto" may add checkpoints: any other schedule says how often they are wanted."""
+        return self._schedule.is_automatic and self._retention.wants(step)
 
     def _newest_good(self) -> int | None:
         # Now, while the model has the initial weights that a lost base is made from.
@@ -86,3 +100,14 @@ class Checkpointer:
             self._flush()
             ranks = self._job.ranks.for_a_thread()
             self._checkpoints.save(step, state, ranks, sharded=bool(self._job.shards))
+            if ranks.is_rank_zero:
+                self.thin()
+
+
+def state_to_store(job: Job) -> dict[str, Any]:
+    """Return this rank's part of a checkpoint. The tensors are the live ones."""
+    registry = job.engine.state
+    state = registry.state_dict(Scope.CHECKPOINT if job.ranks.is_rank_zero else Scope.PER_RANK)
+    if job.shards:
+        state = registry.map_rows(lambda rows: {ROWS_KEY: rows}, state)
+    return dict(with_ties(state, job.model))

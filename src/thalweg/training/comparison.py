@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,6 @@ from typing import Any
 from thalweg.core.batches import cpu_copy
 from thalweg.core.fingerprint import fingerprint
 from thalweg.data.observation import UNKNOWN
-from thalweg.engine.result import StepResult
 from thalweg.engine.state import Restore
 from thalweg.parallel.rank_zero import RankZero
 from thalweg.runs import identity
@@ -21,7 +19,7 @@ from thalweg.runs.directory import RunDirectory
 from thalweg.runs.record import Record
 from thalweg.runs.step_digests import digests_of, read_digests
 from thalweg.training.job import Job
-from thalweg.training.loop import Loop, ValidationDue
+from thalweg.training.loop import Loop
 from thalweg.training.step_reader import groups_of
 from thalweg.training.user_state import UserState
 
@@ -86,8 +84,13 @@ class Comparison:
 
     def compare_first_steps(self, run: Path, last: int) -> int | None:
         """Make the steps up to this one, leaving no trace, and return the first that differs."""
-        compare = partial(self._first_differing_step, RunDirectory(run), last, is_result=False)
-        return self._then_back(lambda restart: compare(), keeps_variables=False)
+        directory = RunDirectory(run)
+
+        def compare(restart: Restore) -> int | None:
+            self._load(directory, Record.read(run).fork_step)
+            return self._first_differing_step(directory, last, is_result=False)
+
+        return self._then_back(compare, keeps_variables=False)
 
     def compare_steps(self, run: Path, intervals: list[tuple[int, int]]) -> int | None:
         """Make the steps after each `start` up to its `end`, and return the first that differs.
@@ -95,14 +98,13 @@ class Comparison:
         Args:
             intervals: Each starts at 0 or at a checkpoint. The last ends at a checkpoint.
         """
-        directory, loop = RunDirectory(run), self._loop
+        directory = RunDirectory(run)
 
         def compare(restart: Restore) -> int | None:
             for start, end in intervals:
                 if start:
                     restart()
-                    loop.load(directory.checkpoints, start)
-                    loop.reader.next_digest = digests_of(directory.digests, start + 1).batches
+                    self._load(directory, start)
                 if step := self._first_differing_step(directory, end, is_result=False):
                     return step
             return end if self._job.ranks.any(not self._has_state_of(directory, end)) else None
@@ -114,7 +116,8 @@ class Comparison:
         job = self._job
 
         def compare(restart: Restore) -> int | None:
-            if step := self._first_differing_step(RunDirectory(run), last, is_result=True):
+            self._load(directory := RunDirectory(run), stored.fork_step)
+            if step := self._first_differing_step(directory, last, is_result=True):
                 return step
             job.results.take(best := job.best_tracker.best)
             is_same = identity.weights_digest(job.model) == (stored.weights or {})["fingerprint"]
@@ -125,6 +128,11 @@ class Comparison:
 
         return self._then_back(compare)
 
+    def _load(self, directory: RunDirectory, step: int) -> None:
+        if step:
+            self._loop.load(directory.checkpoints, step)
+            self._loop.reader.next_digest = digests_of(directory.digests, step + 1).batches
+
     def _first_differing_step(
         self, directory: RunDirectory, end: int, *, is_result: bool
     ) -> int | None:
@@ -133,18 +141,12 @@ class Comparison:
         # Not the batches: they may hold things, such as paths, that reach no weight.
         columns = slice(1, 3 if is_result else 2)
         recorded = iter(read_digests(directory.digests, start + 1, end)[:, columns].tolist())
-        with closing(loop.run(wait_after=lambda step: step == end or bool(job.hooks))) as events:
-            for event in events:
-                if isinstance(event, ValidationDue) and job.follows_val:
-                    loop.validate()
-                elif isinstance(event, StepResult):
-                    if not job.ranks.broadcast([*loop.digests][columns] == next(recorded, None)):
-                        return event.step
-                    with job.step_log:
-                        for hook in job.hooks:
-                            hook(event)
-                    if event.step == end and not is_result:
-                        return None
+        with closing(loop.run_again(lambda step: step == end)) as results:
+            for result in results:
+                if not job.ranks.broadcast([*loop.digests][columns] == next(recorded, None)):
+                    return result.step
+                if result.step == end and not is_result:
+                    return None
         return None if job.engine.steps == end else job.engine.steps + 1
 
     def _has_state_of(self, directory: RunDirectory, step: int) -> bool:

@@ -89,6 +89,9 @@ def describe(job: Job, options: FitOptions, callbacks: identity.Parts) -> Descri
     later = callbacks | (
         {"val_every": str(job.val.every)} if job.follows_val and job.val.every else {}
     )
+    parent = options.fork.parent if options.fork else None
+    if parent:
+        later[identity.FORK] = f"{parent.id} after step {parent.step}"
     # Before any of the user's code runs, since that may fill caches or open files.
     settings = identity.setting_parts(identity_of(job.recipe), options.config)
     weights = {identity.WEIGHTS: identity.weights_digest(job.model)}
@@ -105,6 +108,8 @@ def describe(job: Job, options: FitOptions, callbacks: identity.Parts) -> Descri
     job.hooks = [*filter(job.user_state().is_reached_by, options.hooks)] if options.hooks else []
     surveys = {reader: Survey(*job.objects_of(reader), job.identity.usage) for reader in READERS}
     evidence = _evidence(job, surveys, val_mapped, callbacks)
+    if parent:
+        evidence = dataclasses.replace(evidence, since=parent.step)
 
     first_loss = job.try_first_batches()
     removed, head = thinning_of(job.model)
@@ -122,6 +127,7 @@ def describe(job: Job, options: FitOptions, callbacks: identity.Parts) -> Descri
         val=job.val_key,
         val_every=job.val.every,
         evidence=evidence,
+        parent=parent,
     )
     format_1, hashed = None, set[str]()
     if old_parts is not None:

@@ -69,6 +69,9 @@ class Examination:
     def verify(self) -> Match:
         """Return the run as the job's own, or raise `OtherJobError`."""
         match, stored = self._match, self._stored
+        parents = stored.parent, self._own.parent
+        if parents[0] and parents[1] and parents[1].losses not in ("", parents[0].losses):
+            raise OtherJobError("the steps of its parent")
         # A notebook's model may hold the run's own later weights, with which no step repeats.
         has_moved = stored.fingerprint[identity.WEIGHTS] != self._own.fingerprint[identity.WEIGHTS]
         evidence = stored.evidence if match.step else None
@@ -155,7 +158,10 @@ class Examination:
             )
         if self._job.user_state().has_iterator:
             raise OtherJobError(f"{listed}, and a check would use up an iterator that it holds")
-        intervals = [(0, self._match.step)] if self._is_finished else self._intervals(listed)
+        if not self._can_start_again():
+            raise OtherJobError(f"{listed}, and the checkpoint that it was forked from is gone")
+        first = self._stored.fork_step
+        intervals = [(first, self._match.step)] if self._is_finished else self._intervals(listed)
         # All of its scores have steered the run. But it may only share the dataset's edited code.
         if len(intervals) > 1 and "val" in differences and "dataset" not in differences:
             raise OtherJobError(listed)
@@ -168,7 +174,8 @@ class Examination:
             step = self._on_all(self._comparison.compare_steps, run, intervals)
         if step:
             raise OtherJobError(f"{listed}, and step {step} comes out otherwise")
-        repeated = [[start + 1, end] for start, end in intervals]
+        # The steps before a fork's first are its parent's, whatever its own code is.
+        repeated = [[1 if start == first else start + 1, end] for start, end in intervals]
         return Verification(
             time=now(), changes=differences, step=repeated[-1][1], repeated=repeated
         )
@@ -180,9 +187,13 @@ class Examination:
         if not good:
             raise OtherJobError(f"{differences}, and that run has no good checkpoint")
         seconds = checkpoints.read(good[-1], whole=False)["position"]["seconds"]
-        if seconds < FULL_CHECK_SECONDS or len(good) == 1 or good[-2] == 1:
-            return [(0, good[-1])]
-        return [(0, 1), (good[-2], good[-1])]
+        first = self._stored.fork_step
+        if seconds < FULL_CHECK_SECONDS or len(good) == 1 or good[-2] <= first + 1:
+            return [(first, good[-1])]
+        return [(first, first + 1), (good[-2], good[-1])]
+
+    def _can_start_again(self) -> bool:
+        return not (step := self._stored.fork_step) or not self._directory.checkpoints.damage(step)
 
     def _check_data(self, evidence: Evidence, review: Review, is_repeatable: bool) -> None:
         if doubt := self._data_doubt(evidence, review):
@@ -230,7 +241,8 @@ class Examination:
                 self._match.verification = self._check_steps([doubt])
                 return
             compare, last = self._comparison.compare_first_steps, found.differing_step
-            if last <= self._match.step and not self._on_all(compare, run, last):
+            can_check = last <= self._match.step and self._can_start_again()
+            if can_check and not self._on_all(compare, run, last):
                 return
         if found.differing_step and found.is_repeatable:
             batches = f"the batches of step {found.differing_step}"

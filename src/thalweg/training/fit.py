@@ -26,7 +26,9 @@ from thalweg.parallel.launch import launch
 from thalweg.parallel.process_group import is_a_rank, local_size
 from thalweg.runs import lookup
 from thalweg.runs.directory import RunDirectory
+from thalweg.runs.forks import Fork
 from thalweg.runs.record import FILE, Record, factory_name
+from thalweg.runs.retention import Checkpoints
 from thalweg.runs.run import Run, RunSource, arguments_of
 from thalweg.runs.snapshots import Snapshots
 from thalweg.runs.trackers.mirror import catch_up, checked_trackers, mirroring
@@ -34,6 +36,7 @@ from thalweg.training.callback_identity import callback_parts
 from thalweg.training.callbacks import checked_callbacks
 from thalweg.training.checkpoint_schedule import CheckpointSchedule
 from thalweg.training.description import describe, may_have_format_1_run
+from thalweg.training.forking import Origin, origin_of
 from thalweg.training.job import Job
 from thalweg.training.loop import Loop
 from thalweg.training.observers import Observers
@@ -57,10 +60,12 @@ def fit(
     name: str | None = None,
     config: Mapping[str, Any] | None = None,
     resume: bool | RunSource = True,
+    fork: tuple[RunSource, int] | None = None,
     devices: Devices = None,
     shard: bool = False,
     deterministic: bool = True,
     checkpoint_every: int | str = "auto",
+    checkpoints: int | Checkpoints = 12,
     snapshots: int | Snapshots = 40,
     histograms: int = 20,
     probes: Iterable[Probe] = (),
@@ -89,6 +94,8 @@ def fit(
         config: Your own hyper-parameters: stored, shown, and part of the job's identity.
         resume: True finds the job's own run. False makes a fresh one beside it. A run, its id or
             its folder continues that run with this job: after a harmless edit, or for longer.
+        fork: A run, its id or its folder, and a step. The job starts from that run's state after
+            that step, as a run of its own.
         devices: A count, or a list such as `[0, 2]` or `["cuda:1"]`. For several, this process
             becomes rank 0 and starts the others; without accelerators they are CPU
             processes. None picks one of CUDA, MPS and the CPU, or joins the ranks of torchrun.
@@ -97,7 +104,8 @@ def fit(
         deterministic: Use only kernels that give the same bits each time. False trades that for
             speed, and the run is marked as not `exact`.
         checkpoint_every: A number of steps, a duration such as "10min", or "auto": 50 times
-            a write's duration apart, but between 2 seconds and 15 minutes.
+            a write's duration apart, within 2 seconds to 15 minutes, and at each tenth of the run.
+        checkpoints: How many to keep for `replay` and forks. `Checkpoints` also sets their budget.
         snapshots: How many snapshots of the weights to keep for landscapes; 0 for none.
             `Snapshots` also names steps or epochs to keep.
         histograms: At how many moments to record each parameter's statistics, which become
@@ -135,6 +143,10 @@ def fit(
         config=config or {},
         resume=resume if isinstance(resume, bool) else chosen_run(folder, resume),
         schedule=CheckpointSchedule(checkpoint_every),
+        fork=None if fork is None else Fork.of(fork, folder, recipe.steps),
+        checkpoints=checkpoints
+        if isinstance(checkpoints, Checkpoints)
+        else Checkpoints(count=checkpoints),
         snapshots=snapshots,
         histograms=histograms,
         probes=checked_probes(probes),
@@ -145,21 +157,35 @@ def fit(
         is_instance=isinstance(model, nn.Module),
         is_unseeded=has_drawn_unseeded(),
     )
+    built, listed = models.build(model, recipe.seed), checked_callbacks(callbacks)
     settings: dict[str, Any] = {"shard": shard, "deterministic": deterministic}
-    settings |= {"val_every": val_every, "callbacks": checked_callbacks(callbacks)}
-    job = partial(Job, models.build(model, recipe.seed), loss, train, recipe, val, **settings)
-    others = partial(_fit_on_rank, job, recipe, options.for_other_ranks())
-    run = launch(_for_all_ranks(devices), partial(_fit_on_rank, job, recipe, options), others)
-    arguments_of(run).update(
-        recipe=recipe, val=val, callbacks=settings["callbacks"], hooks=options.hooks
+    job = partial(
+        Job, built, loss, train, recipe, val, val_every=val_every, callbacks=listed, **settings
     )
+    arguments = {"recipe": recipe, "val": val, "callbacks": listed, "hooks": options.hooks}
+
+    def on_all_ranks(origin: Origin | None) -> Run | None:
+        work = partial(_fit_on_rank, job, recipe, origin)
+        others = partial(work, options.for_other_ranks())
+        return launch(_for_all_ranks(devices), partial(work, options), others)
+
+    # A fork goes back to its parent only if it has no run yet, since the parent may be gone.
+    if (run := on_all_ranks(None)) is None and options.fork:
+        with origin_of(options.fork, built, loss, train, arguments, folder) as origin:
+            run = on_all_ranks(origin)
+    assert run
+    arguments_of(run).update(arguments)
     return run
 
 
 def _fit_on_rank(
-    make_job: Callable[..., Job], recipe: Recipe, options: FitOptions, ranks: DistContext
-) -> Run:
-    """Find the job's run, and then skip it, resume it or start it."""
+    make_job: Callable[..., Job],
+    recipe: Recipe,
+    origin: Origin | None,
+    options: FitOptions,
+    ranks: DistContext,
+) -> Run | None:
+    """Find the job's run, and then skip it, resume it or start it. None asks for an `origin`."""
     format_1 = ranks.on_rank_zero(partial(may_have_format_1_run, options, recipe))
     job = make_job(ranks, format_1=format_1)
     with job.running(), single_process(), ExitStack() as held:
@@ -167,8 +193,12 @@ def _fit_on_rank(
         described = describe(job, options, held.enter_context(callback_parts(job)))
         _compare_ranks(job, described.record, options.is_copy)
         loop = Loop(job)
+        if origin:
+            origin.check(job, described.record)
         search = RunSearch(job, loop, described, options)
-        path, is_finished = search.open(held)
+        if (found := search.open(held, may_start=bool(origin or not options.fork))) is None:
+            return None
+        path, is_finished = found
         directory = RunDirectory(path)
         if is_finished:
             if ranks.is_rank_zero:
@@ -176,7 +206,7 @@ def _fit_on_rank(
                 catch_up(path, options.trackers)
             return Run(path, job.model)
         _require_shared(path, ranks)
-        trainer = Trainer(job, loop, directory, search.claimed, options, observers)
+        trainer = Trainer(job, loop, directory, search.claimed, options, observers, origin)
         with mirroring(path, options.trackers if ranks.is_rank_zero else ()):
             trainer.train()
     return Run(path, job.model, job.engine.steps - trainer.first_step)

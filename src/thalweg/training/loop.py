@@ -1,6 +1,6 @@
 """The order of a job's steps, validations and callbacks, for training and for making them again."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import count
@@ -29,6 +29,7 @@ class ValidationDue:
 
 
 Event = StepResult | EpochEnd | ValidationDue
+BeforeStep = Callable[[int, list[Any]], object]
 
 
 class Loop:
@@ -37,10 +38,12 @@ class Loop:
     Attributes:
         at: The position after the last finished step.
         digests: Of that step.
+        indices: Of the samples in each of that step's batches.
         first_batch: The place of that step's first batch in the epoch.
     """
 
     digests: StepDigests
+    indices: list[Any]
     first_batch: int
 
     def __init__(self, job: Job) -> None:
@@ -62,21 +65,26 @@ class Loop:
             return "validation no longer improves"
         return "a callback has asked for that" if self._job.callbacks.has_stopped else None
 
-    def load(self, checkpoints: Checkpoints, step: int) -> None:
-        """Go to the state after this step."""
+    def load(self, checkpoints: Checkpoints, step: int, *, without: Collection[str] = ()) -> None:
+        """Go to the state after this step, but leave the parts in `without` as they are."""
         job = self._job
         state = checkpoints.read(step, job.ranks, whole=not job.shards)
         Position(**state["position"]).check(state["steps"], job.recipe, job.source.length)
+        state = {name: part for name, part in state.items() if name not in without}
         if job.shards:
             state = job.engine.state.map_rows(job.shards.own_rows, state)
+        if without:
+            state = job.engine.state.state_dict() | state
         job.engine.state.load_state_dict(state)
+        if job.engine.average and "ema" in without:
+            job.engine.average.load_state_dict({})  # so that it starts from these weights
 
     def run(
         self,
         watch: Watch = iter,
         *,
         wait_after: Callable[[int], bool],
-        before_step: Callable[[int], object] = int,
+        before_step: BeforeStep = lambda step, batches: None,
     ) -> Generator[Event]:
         """Make the steps that are left, and yield each one's result after its callbacks.
 
@@ -106,6 +114,24 @@ class Loop:
         if self.at.validated_step < job.engine.steps or self.at.validated_on != job.val_key:
             yield ValidationDue(is_last=True)
 
+    def run_again(
+        self,
+        wait_after: Callable[[int], bool],
+        before_step: BeforeStep = lambda step, batches: None,
+    ) -> Generator[StepResult]:
+        """Run, with only those validations and hooks that can change the weights."""
+        job = self._job
+        waits = (lambda step: True) if job.hooks else wait_after
+        with closing(self.run(wait_after=waits, before_step=before_step)) as events:
+            for event in events:
+                if isinstance(event, ValidationDue) and job.follows_val:
+                    self.validate()
+                elif isinstance(event, StepResult):
+                    with job.step_log:
+                        for hook in job.hooks:
+                            hook(event)
+                    yield event
+
     def validate(self, watch: Watch = iter) -> dict[str, float]:
         """Return the "val/" metrics, and let them steer the run."""
         job, step = self._job, self._job.engine.steps
@@ -124,7 +150,7 @@ class Loop:
             yield ValidationDue(is_last=steps == self._job.planned_steps)
 
     def _rest_of_epoch(
-        self, watch: Watch, wait_after: Callable[[int], bool], before_step: Callable[[int], object]
+        self, watch: Watch, wait_after: Callable[[int], bool], before_step: BeforeStep
     ) -> Generator[StepResult]:
         with (
             closing(self._batches(watch, before_step)) as batches,
@@ -136,14 +162,15 @@ class Loop:
                 if result is None:
                     return
                 self.first_batch = self.at.batch
-                self.digests = StepDigests.of(self.reader.finish_step(), result)
+                self.indices, digest = self.reader.finish_step()
+                self.digests = StepDigests.of(digest, result)
                 yield result
 
-    def _batches(self, watch: Watch, before_step: Callable[[int], object]) -> Generator[list[Any]]:
+    def _batches(self, watch: Watch, before_step: BeforeStep) -> Generator[list[Any]]:
         """Yield each step's batches, until the epoch or the recipe's steps run out."""
         first, last = self._job.engine.steps + 1, self._job.recipe.steps
         steps = count(first) if last is None else range(first, last + 1)
         with closing(self.reader.rest_of_epoch(watch)) as groups:
             for step, batches in zip(steps, groups, strict=False):
-                before_step(step)
+                before_step(step, batches)
                 yield batches

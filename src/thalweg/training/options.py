@@ -10,6 +10,8 @@ from thalweg.core.checks import takes_one_argument
 from thalweg.core.probes import Probe
 from thalweg.engine.result import StepResult
 from thalweg.runs import lookup
+from thalweg.runs.forks import Fork
+from thalweg.runs.retention import Checkpoints
 from thalweg.runs.run import Run
 from thalweg.runs.snapshots import Snapshots
 from thalweg.training.checkpoint_schedule import CheckpointSchedule
@@ -30,6 +32,8 @@ class FitOptions:
     config: Mapping[str, Any]
     resume: bool | Path
     schedule: CheckpointSchedule
+    fork: Fork | None
+    checkpoints: Checkpoints
     snapshots: int | Snapshots
     histograms: int
     probes: Sequence[Probe]
@@ -43,7 +47,8 @@ class FitOptions:
 
     def for_other_ranks(self) -> "FitOptions":
         """Leave out what only the caller's process uses, and what may be impossible to copy."""
-        return replace(self, config={}, probes=(), hooks=(), trackers=(), is_copy=True)
+        fork = self.fork and replace(self.fork, run=Run(self.fork.run.path))
+        return replace(self, fork=fork, config={}, probes=(), hooks=(), trackers=(), is_copy=True)
 
 
 def chosen_run(root: Path, resume: object) -> Path:

@@ -16,10 +16,16 @@ _FIRST_SKIPS = 3
 
 
 class Progress:
-    """Shows the mean loss since the last update, the step and learning rates, and the time left."""
+    """Shows the mean loss since the last update, the step and learning rates, and the time left.
 
-    def __init__(self, shown: bool, first: int, total: int | None, epochs: int | None) -> None:
-        self._shown = shown
+    Args:
+        quiet: Do not report bad steps, since they are known.
+    """
+
+    def __init__(
+        self, shown: bool, first: int, total: int | None, epochs: int | None, *, quiet: bool = False
+    ) -> None:
+        self._shown, self._is_quiet = shown, quiet
         self._first, self._total = first, total
         self._of_epochs = f"/{epochs}" if epochs else ""
         self._bar = _Bar(first, total) if shown and sys.stderr.isatty() else None
@@ -49,6 +55,8 @@ class Progress:
         """
         self._step, self._lr = result.step, result.lr
         rescaled = next_scale < result.loss_scale
+        if result.skipped and self._is_quiet:
+            return
         if result.rolled_back_to is not None:
             logger.info(
                 f"The loss spiked to {result.loss:.4g} at step {result.step}. Going on from the "

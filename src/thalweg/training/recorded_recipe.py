@@ -18,7 +18,7 @@ from thalweg.engine.early_stopping import Best, EarlyStopping
 from thalweg.engine.groups import Group
 from thalweg.engine.recipe import Recipe, identity_of, recorded_fields, require_recipe
 from thalweg.engine.spikes import SpikeGuard
-from thalweg.optim.schedules import WarmupCosine
+from thalweg.optim.schedules import Lowered, WarmupCosine
 from thalweg.runs import identity
 from thalweg.runs.record import Record, plain
 from thalweg.runs.run import Run, arguments_of
@@ -27,7 +27,7 @@ _KINDS = {
     kind.__name__: kind
     for kind in (
         *(Best, Boost, Clip, EarlyStopping, Freeze, Lars, LessBN, Precision, SpikeGuard),
-        WarmupCosine,
+        *(Lowered, WarmupCosine),
     )
 }
 

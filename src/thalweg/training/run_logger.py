@@ -8,6 +8,7 @@ from typing import Any
 
 from thalweg.core import files
 from thalweg.core.notices import logger, warn
+from thalweg.data.observation import indices_digest
 from thalweg.engine.result import StepResult
 from thalweg.parallel import devices
 from thalweg.runs import identity
@@ -61,6 +62,7 @@ class RunLogger:
         directory.checkpoints.truncate(step)
         self._metrics = MetricsWriter(directory.metrics, at.metrics_size)
         self._digests = DigestWriter(directory.digests, step)
+        self._samples = DigestWriter(directory.samples, step, columns=1)
         job.callbacks.media = MediaFiles(directory.path)
         job.callbacks.media.truncate(step)
         self.throughput = ThroughputRecorder(directory.path, step, job.device)
@@ -70,6 +72,7 @@ class RunLogger:
     def log_step(self, result: StepResult) -> None:
         """Append the row and the digests of the step that the loop has just made."""
         self._digests.append(self._loop.digests)
+        self._samples.append([indices_digest(self._loop.indices)])
         self.throughput.add(result.step, result.weight)
         row: dict[str, Any] = {
             "step": result.step,
@@ -102,6 +105,7 @@ class RunLogger:
     def close(self) -> None:
         self._metrics.close()
         self._digests.close()
+        self._samples.close()
         self.throughput.close()
 
     def finish(self, results: Mapping[str, Any]) -> None:
@@ -123,7 +127,6 @@ class RunLogger:
             record.evidence = replace(record.evidence, steps=job.engine.steps, inputs_size=size)
         record.status = "finished"
         record.write(directory.path)
-        directory.checkpoints.keep(1)
 
     def stop(self, error: BaseException) -> None:
         """Store why the run has ended before its time."""

@@ -33,14 +33,22 @@ class RunSearch:
         self._refusals: dict[Path, str] = {}
         self.claimed: Claim | None = None
 
-    def open(self, held: ExitStack) -> tuple[Path, bool]:
-        """Return the run's folder, and whether its result is in the model. `held` gets the lock."""
+    def open(self, held: ExitStack, *, may_start: bool) -> tuple[Path, bool] | None:
+        """Return the run's folder, and whether its result is in the model. `held` gets the lock.
+
+        Args:
+            may_start: If false, return None in place of a run that has kept no step.
+        """
         while True:
-            self._comparison.rank_zero.run(self._find)
+            if not may_start and self._options.resume is False:
+                return None
+            if not self._comparison.rank_zero.run(self._find) and not may_start:
+                return None
             with suppress(OvertakenError):
                 return self._job.rank_zero.run(lambda: self._claim(held))
 
-    def _find(self) -> None:
+    def _find(self) -> bool:
+        """Find the folder, and tell whether its run has kept a step."""
         root, resume = self._options.root, self._options.resume
         if isinstance(resume, Path):
             self._match = self._examination(resume, Record.read(resume)).accept()
@@ -49,6 +57,7 @@ class RunSearch:
         else:
             lookup.check_root(root)
             self._match = Match(lookup.make_fresh(root, self._described.record))
+        return self._match.step > 0
 
     def _own_run(self) -> Match:
         """Return the job's run that was started last, or else a folder for a new one."""

@@ -13,9 +13,10 @@ from thalweg.training.position import Position
 
 
 class Group(NamedTuple):
-    """A step's batches, their digest, and the source's state after them."""
+    """A step's batches, each one's indices, their digest, and the source's state after them."""
 
     batches: list[Any]
+    indices: list[Any]
     digest: int
     state: Any
 
@@ -33,10 +34,10 @@ def groups_of(
 ) -> Generator[Group]:
     """Yield the batches of an epoch from `start` on, `size` at a time."""
     with closing(source.read(epoch, start, watch=watch)) as batches:
-        digested = ((batch, source.observed.digest) for batch in batches)
-        while pairs := list(islice(digested, size)):
-            digest = joined([digest for _, digest in pairs])
-            yield Group([batch for batch, _ in pairs], digest, source.state_dict())
+        noted = ((batch, source.indices, source.observed.digest) for batch in batches)
+        while rows := list(islice(noted, size)):
+            own, indices, digests = map(list, zip(*rows, strict=True))
+            yield Group(own, indices, joined(digests), source.state_dict())
 
 
 class Anchors:
@@ -66,27 +67,27 @@ class StepReader:
 
     def __init__(self, source: BatchSource, position: Position, accumulate: int) -> None:
         self._source, self._position, self._accumulate = source, position, accumulate
-        self._unfinished: deque[tuple[int, int, Any]] = deque()
+        self._unfinished: deque[tuple[list[Any], int, Any]] = deque()
         self._state = source.state_dict()
         self.anchors, self.next_digest = Anchors(), UNKNOWN
 
     def rest_of_epoch(self, watch: Watch) -> Generator[list[Any]]:
         """Yield the batches of each step from the position on."""
         with closing(self._groups(watch)) as groups:
-            for batches, digest, state in groups:
-                self._unfinished.append((len(batches), digest, state))
+            for batches, indices, digest, state in groups:
+                self._unfinished.append((indices, digest, state))
                 yield batches
 
-    def finish_step(self) -> int:
-        """Move the position past the oldest unfinished step, and return its batches' digest."""
+    def finish_step(self) -> tuple[list[Any], int]:
+        """Move the position past the oldest unfinished step. Return its indices and digest."""
         at, before = self._position, self._state
-        batches, digest, self._state = self._unfinished.popleft()
+        indices, digest, self._state = self._unfinished.popleft()
         if self._state is not None:
             self.anchors.places["previous"] = Anchor(at.batch, before, digest)
             if at.batch == 0:
                 self.anchors.places["epoch"] = Anchor(0, before, digest)
-        at.batch += batches
-        return digest
+        at.batch += len(indices)
+        return indices, digest
 
     def state_dict(self) -> dict[str, Any] | None:
         return self._state

@@ -12,10 +12,13 @@ from thalweg.engine.result import StepResult
 from thalweg.parallel.signals import DeferredSignals, StopRequested
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.inputs import Inputs
+from thalweg.runs.metrics import read_history
+from thalweg.runs.retention import Retention
 from thalweg.runs.step_digests import digests_of
 from thalweg.runs.writer import BackgroundWriter
 from thalweg.training.checkpointer import Checkpointer
 from thalweg.training.claim import Claim
+from thalweg.training.forking import Origin
 from thalweg.training.job import Job
 from thalweg.training.loop import EpochEnd, Loop, ValidationDue
 from thalweg.training.observers import Observers
@@ -30,6 +33,7 @@ class Trainer:
 
     Args:
         claimed: What rank 0 has claimed, with the run's lock. None on the other ranks.
+        origin: Where a fork starts, if it has no checkpoint of its own yet.
 
     Attributes:
         first_step: Steps that had been made before this start.
@@ -43,20 +47,26 @@ class Trainer:
         claimed: Claim | None,
         options: FitOptions,
         observers: Observers,
+        origin: Origin | None,
     ) -> None:
         self._job, self._directory, self._observers = job, directory, observers
         self._hooks, self._writer = options.hooks, BackgroundWriter()
         self._loop, self._at = loop, (at := loop.at)
         flush = partial(_flush, directory, observers, claimed.inputs) if claimed else lambda: None
+        # Early stopping may end the run anywhere, so its length counts as unknown.
+        length = None if job.recipe.early_stopping else job.planned_steps
+        retention = Retention(options.checkpoints, length)
         self._checkpointer = Checkpointer(
             job,
             directory.checkpoints,
             options.schedule,
+            retention,
             self._writer,
             self._note_inexactness,
             flush,
         )
-        self._checkpointer.resume(loop)
+        if not self._checkpointer.resume(loop) and origin:
+            origin.start(job, loop, directory, claimed, options.snapshots)
         self.first_step = job.engine.steps
         evidence = claimed and claimed.record.evidence
         if job.ranks.broadcast(bool(evidence and evidence.since == self.first_step)):
@@ -66,6 +76,9 @@ class Trainer:
             lambda: digests_of(directory.digests, self.first_step + 1).batches
         )
         self._run_logger = RunLogger(job, directory, claimed, loop) if claimed else None
+        if claimed and self.first_step:
+            record = claimed.record
+            retention.resume(read_history(directory.metrics), record.fork_step, record.switches)
         if job.ranks.any(job.source.replays(at.epoch, at.batch)):
             logger.info(
                 f"This loader cannot seek, so {at.batch} batches are read and passed over. "
@@ -78,6 +91,7 @@ class Trainer:
         """Train to the end, or to the step at which a signal arrives."""
         with DeferredSignals() as signals, self._recording(), self._progress:
             try:
+                self._checkpointer.save()  # a fork's first, after which it needs no parent
                 self._run(signals.watch)
             except StopRequested:
                 step = self._job.engine.steps
@@ -95,7 +109,9 @@ class Trainer:
             (lambda batches: watch(run_logger.throughput.watch(batches))) if run_logger else watch
         )
         events = loop.run(
-            timed, wait_after=self._needs_weights, before_step=self._observers.before_step
+            timed,
+            wait_after=self._needs_weights,
+            before_step=lambda step, batches: self._observers.before_step(step),
         )
         with closing(events):
             for event in events:
@@ -164,10 +180,12 @@ class Trainer:
         assert self._run_logger is not None
         self._observers.save()
         self._run_logger.finish(results)
+        self._checkpointer.thin(is_finished=True)
 
 
 def _flush(directory: RunDirectory, observers: Observers, inputs: Inputs) -> None:
     files.sync(directory.metrics)
     files.sync(directory.digests)
+    files.sync(directory.samples)
     inputs.save(directory.inputs)
     observers.save()

@@ -2,31 +2,19 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from scipy.ndimage import minimum_filter1d
 
 from thalweg.reporting.charts.chart import Array, finite
 from thalweg.reporting.findings.finding import CheckSkippedError, Finding
 from thalweg.reporting.run_data import RunData
 from thalweg.reporting.wording import at_steps, counted, number
+from thalweg.runs.incidents import FEWEST, find_spikes, noise_of, start_of
 
-_FEWEST = 10  # losses needed to estimate their level
 _FEWEST_FOR_A_TREND = 50
 _STRETCH = 20  # losses needed for a median that can be compared with another
-_WINDOW = 100  # losses that make the recent level
-_MOST_WINDOWS = 2000
 _ROUNDING = 0.01  # of a sum in bfloat16
-
-
-@dataclass(frozen=True)
-class Spike:
-    """The place of a spike's peak, and the level that it rose from."""
-
-    peak: int
-    level: float
 
 
 def spikes(run: RunData) -> Iterator[Finding]:
@@ -45,13 +33,13 @@ def spikes(run: RunData) -> Iterator[Finding]:
         )
 
     steps, losses = _training_losses(run)
-    if len(losses) < _FEWEST and not rows.size:
+    if len(losses) < FEWEST and not rows.size:
         raise CheckSkippedError("there are too few updates")
-    if len(losses) >= _FEWEST and (found := find_spikes(losses)):
+    if len(losses) >= FEWEST and (found := find_spikes(losses)):
         worst = max(found, key=lambda spike: losses[spike.peak])
         peaks = steps[[spike.peak for spike in found]]
         end = _end(losses)
-        has_recovered = end <= worst.level + max(abs(worst.level) / 2, abs(_start(losses)) / 10)
+        has_recovered = end <= worst.level + max(abs(worst.level) / 2, abs(start_of(losses)) / 10)
         guard = "" if run.record.recipe.get("spike_guard") else " spike_guard=True undoes a spike."
         yield Finding(
             kind="spike",
@@ -64,38 +52,6 @@ def spikes(run: RunData) -> Iterator[Finding]:
             f"warm it up or clip.{guard}",
             steps=tuple(peaks.tolist()),
         )
-
-
-def find_spikes(losses: Array) -> list[Spike]:
-    """Find losses far above their recent level, by its noise and by the loss at the start.
-
-    A fitted model's batches differ by large factors, so a rise counts only if it also undoes much
-    of the progress: all of it for a single step, or a tenth for three steps in a row.
-
-    Example:
-        >>> find_spikes(np.array([2.0] * 5 + [1.0] * 60 + [9.0] + [1.0] * 5))
-        [Spike(peak=65, level=1.0)]
-    """
-    start, stride = _start(losses), max(5, len(losses) // _MOST_WINDOWS)
-    sustained = minimum_filter1d(losses, 3, mode="constant", cval=-np.inf)
-    levels, is_high = np.empty(len(losses)), np.empty(len(losses), bool)
-    for first in range(0, len(losses), stride):
-        now = slice(first, first + stride)
-        if first < _FEWEST:  # too early for a level, so only an explosion counts
-            level, noise, tail = start, max(abs(start), _noise(losses)), 0.0
-        else:
-            recent = slice(max(first - max(_WINDOW, stride), 0), first)
-            level, noise = float(np.median(losses[recent])), _noise(losses[recent])
-            # Small batches have long tails. Spikes are left out, or they would hide the next one.
-            usual = np.where(is_high[recent], level, losses[recent])
-            tail = np.partition(usual, -2)[-2] - level if first >= _WINDOW else 0.0
-        single = losses[now] > level + max(abs(start), abs(level), 6 * noise, 4 * tail)
-        lasting = sustained[now] > level + max(abs(start) / 10, abs(level) / 2, 4 * noise)
-        levels[now], is_high[now] = level, single | lasting
-
-    (rows,) = is_high.nonzero()
-    bursts = np.split(rows, (np.diff(rows) > _FEWEST).nonzero()[0] + 1) if rows.size else []
-    return [Spike(int(b[losses[b].argmax()]), float(levels[b[0]])) for b in bursts]
 
 
 def no_progress(run: RunData) -> Iterator[Finding]:
@@ -115,7 +71,7 @@ def no_progress(run: RunData) -> Iterator[Finding]:
     _require_one_loss(run)
     tenth = len(losses) // 10
     # The first tenth as well, since a slow fall in much noise shows only between long stretches.
-    start, end = max(_start(losses), _start(losses, tenth)), float(np.median(losses[-tenth:]))
+    start, end = max(start_of(losses), start_of(losses, tenth)), float(np.median(losses[-tenth:]))
     levels = np.median(losses[: 10 * tenth].reshape(10, tenth), axis=1)
     best = int(levels.argmin())
     fall, rise = start - levels[best], end - levels[best]
@@ -123,7 +79,7 @@ def no_progress(run: RunData) -> Iterator[Finding]:
     severity: Literal["problem", "warning"] = "problem" if has_risen else "warning"
 
     # Both beyond the noise, and over long stretches, since the lowest of ten is low by chance.
-    if tenth >= _STRETCH and rise > fall / 2 and min(rise, fall) > _noise(losses[-2 * tenth :]):
+    if tenth >= _STRETCH and rise > fall / 2 and min(rise, fall) > noise_of(losses[-2 * tenth :]):
         step = int(steps[best * tenth + tenth // 2])
         yield Finding(
             kind="no_progress",
@@ -169,9 +125,9 @@ def _bad_validation_loss(run: RunData, column: str, subject: str) -> Iterator[Fi
         )
         return
     _, losses = _training_losses(run)
-    if len(losses) < _FEWEST or _has_several_losses(run):
+    if len(losses) < FEWEST or _has_several_losses(run):
         return
-    start, end = _start(losses), _end(losses)
+    start, end = start_of(losses), _end(losses)
     best = finite(run.column(column)).min(initial=result)
     if 0 < 2 * start < best and end < start / 2:
         yield Finding(
@@ -208,7 +164,7 @@ def _overfitting(run: RunData, column: str, subject: str) -> Iterator[Finding]:
         since = np.minimum(since, when - _STRETCH)
     spans = [losses[(since[i] < steps) & (steps <= when[i])] for i in (best, len(val) - 1)]
     # Below its start as well, since a loss that comes back from a blow-up has fitted nothing.
-    if not all(map(len, spans)) or spans[1].mean() >= min(spans[0].mean(), _start(losses)):
+    if not all(map(len, spans)) or spans[1].mean() >= min(spans[0].mean(), start_of(losses)):
         return
     kept = run.record.best_step
     yield Finding(
@@ -261,17 +217,5 @@ def _training_losses(run: RunData) -> tuple[Array, Array]:
     return run.history["step"][updates], losses[updates]
 
 
-def _noise(losses: Array) -> float:
-    """Return a large difference between neighbours, which neither trend nor spike inflates."""
-    return float(np.quantile(np.abs(np.diff(losses)), 0.85, method="lower"))
-
-
 def _end(losses: Array) -> float:
-    return float(np.median(losses[-_FEWEST:]))
-
-
-def _start(losses: Array, count: int = 5) -> float:
-    """Return the loss before training: of the first few batches, unless it blew up at once."""
-    first, early = losses[0], losses[:count]
-    has_blown_up = early.mean() > first + max(abs(first), _noise(losses[len(losses) // 2 :]))
-    return float(first if has_blown_up else np.median(early))
+    return float(np.median(losses[-FEWEST:]))

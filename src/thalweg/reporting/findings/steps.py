@@ -9,8 +9,8 @@ from thalweg.reporting.charts.chart import Array, finite
 from thalweg.reporting.findings.finding import CheckSkippedError, Finding
 from thalweg.reporting.run_data import RunData
 from thalweg.reporting.wording import at_steps, counted, listed, number, place
+from thalweg.runs.incidents import LOW_SCALE, is_scale_search
 
-_LOW_SCALE = 8  # at which small gradients vanish in float16
 _DEEP_FALL = 4096
 _SCALE_SEARCH = 24  # overflows that a scaler may spend on finding its level: from 2^24 down to 1
 _MANY = 0.05  # of the steps
@@ -124,7 +124,7 @@ def clipping(run: RunData) -> Iterator[Finding]:
 
 def _scaler_overflows(run: RunData) -> Array:
     """Return a mask of the overflows that a healthy loss scaler causes by probing for its scale."""
-    expected: Array = (run.history["phase"] == "backward") & (run.column("loss_scale") > _LOW_SCALE)
+    expected: Array = is_scale_search(run.history["phase"], run.column("loss_scale"))
     is_healthy = (
         run.record.recipe.get("scaler") != "static"
         and expected.sum() <= _SCALE_SEARCH + _MANY * len(expected)
@@ -142,5 +142,5 @@ def _collapse(run: RunData) -> int | None:
     row = int(np.nanargmin(scale))
     before = scale[:row]
     worked = finite(before[~run.history["skipped"][:row]]).max(initial=0)
-    is_low = scale[row] <= _LOW_SCALE and 16 * scale[row] <= finite(before).max(initial=0)
+    is_low = scale[row] <= LOW_SCALE and 16 * scale[row] <= finite(before).max(initial=0)
     return row if is_low or _DEEP_FALL * scale[row] <= worked else None

@@ -1,0 +1,288 @@
+"""A job that makes a stored run's steps again, and writes nothing. The base of replay and forks."""
+
+import dataclasses
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from thalweg.core import models
+from thalweg.core.batches import cpu_copy
+from thalweg.core.notices import logger, muted
+from thalweg.core.objective import Losses
+from thalweg.engine.recipe import Recipe
+from thalweg.engine.result import StepResult
+from thalweg.parallel.context import DistContext, single_process
+from thalweg.parallel.devices import Devices
+from thalweg.parallel.launch import launch
+from thalweg.parallel.process_group import is_a_rank
+from thalweg.runs import identity
+from thalweg.runs.directory import RunDirectory
+from thalweg.runs.record import Record
+from thalweg.runs.step_digests import digests_of
+from thalweg.training.callback_identity import callback_parts
+from thalweg.training.job import Job
+from thalweg.training.loop import Loop
+from thalweg.training.options import Hook
+from thalweg.training.progress import Progress
+from thalweg.training.recorded_run import RecordedRun, ReplayError
+from thalweg.training.rereading import rebuild_dataset_state
+from thalweg.training.validation import Val
+from thalweg.weights import references
+
+T = TypeVar("T")
+OnStep = Callable[[StepResult, list[Any]], object]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunJob:
+    """A run, and the user's objects that make its steps.
+
+    Attributes:
+        step: The one that is asked about. Its start says on what to compute.
+        exact: Refuse other hardware, and steps that differ from the record.
+    """
+
+    recorded: RecordedRun
+    step: int
+    model: nn.Module
+    loss: Losses
+    train: DataLoader[Any]
+    recipe: Recipe
+    val: Val | None
+    callbacks: Sequence[Any]
+    hooks: Sequence[Hook]
+    devices: Devices = None
+    exact: bool = True
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        parts, lacking = self.recorded.record.fingerprint, []
+        if "val" in parts and self.val is None:
+            lacking.append("val=, since validation has steered it")
+        if "callbacks[0]" in parts and not self.callbacks:
+            lacking.append("callbacks=")
+        if lacking:
+            raise ReplayError(
+                f"The folder of {self.recorded.id} holds no code and no data, so pass its "
+                f"{' and its '.join(lacking)}."
+            )
+
+    def launch(self, work: Callable[["RunJob", DistContext], T]) -> T:
+        """Call `work` on as many ranks as have made the step, and return this process's result."""
+        start, devices = self.recorded.start_of(self.step), self.devices
+        if devices is None and (ranks := start.get("ranks", 1)) and not (is_a_rank() and ranks > 1):
+            must_name = start["device"].startswith("cpu") and torch.accelerator.is_available()
+            has_enough = start["device"].startswith("cpu") or torch.cuda.device_count() >= ranks
+            devices = ["cpu"] * ranks if must_name else ranks if has_enough else 1
+        without_hooks = dataclasses.replace(self, hooks=())
+        return launch(devices, partial(work, self), partial(work, without_hooks))
+
+    @contextmanager
+    def opened(self, ranks: DistContext, recipe: Recipe | None = None) -> Iterator["Rerun"]:
+        """Yield the job before its first step. Afterwards the model and callbacks are as they were.
+
+        Args:
+            recipe: In place of the run's own.
+        """
+        record, start = self.recorded.record, self.recorded.start_of(self.step)
+        is_steered = "val" in record.fingerprint
+        with ExitStack() as stack:
+            with muted(True):  # the run has had these notices
+                job = Job(
+                    self.model,
+                    self.loss,
+                    self.train,
+                    dataclasses.replace(
+                        recipe or self.recipe, compile=start.get("compiled", False)
+                    ),
+                    self.val if is_steered else None,
+                    ranks,
+                    shard=start.get("sharded", False),
+                    deterministic="deterministic=False" not in record.nondeterministic,
+                    val_every=record.val_every if is_steered else None,
+                    callbacks=self.callbacks,
+                )
+                if self.exact:
+                    self.recorded.check_hardware(self.step, job.device, ranks.size)
+                stack.enter_context(job.running())
+                stack.enter_context(single_process())
+                states = cpu_copy(job.callbacks.states.state_dict())
+                parts = stack.enter_context(callback_parts(job))
+                stack.callback(job.callbacks.states.load_state_dict, states)
+                job.identity.parts()  # so that a later `fit` knows the objects as they were
+                job.hooks = (
+                    [*filter(job.user_state().is_reached_by, self.hooks)] if self.hooks else []
+                )
+                job.measure_start()
+            yield stack.enter_context(Rerun(self, job, parts).running())
+
+
+class Rerun:
+    """Goes to any step of the run, from the nearest checkpoint. Every rank has one.
+
+    Attributes:
+        differs_at: The first step that has differed from the record without raising an error.
+        forgiven: The steps that may differ, although the job is to be exact.
+        has_other_callbacks: They are not known to be the run's.
+    """
+
+    def __init__(self, given: RunJob, job: Job, callback_parts: Mapping[str, str]) -> None:
+        self.job, self.loop, self.recorded = job, Loop(job), given.recorded
+        self.differs_at: tuple[int, str] | None = None
+        self.forgiven, self._is_exact = range(0), given.exact
+        stored = given.recorded.record.fingerprint
+        self.has_other_callbacks = any(stored.get(n) != p for n, p in callback_parts.items())
+        self._shows_progress = given.progress and job.ranks.is_rank_zero
+        self._restart = job.engine.restart_point()
+        self._results: Generator[StepResult] | None = None
+        self._batches: dict[int, list[Any]] = {}
+        self._is_placed = False
+        self._target, self._kept_steps = 0, range(0)
+
+    @contextmanager
+    def running(self) -> Iterator["Rerun"]:
+        """Enclose its use."""
+        try:
+            yield self
+            if self.differs_at and not self._is_exact:
+                logger.warning("Step {} is the first that differs: {}.".format(*self.differs_at))
+        finally:
+            self._stop()
+            self._restart()
+        self.job.collect()
+
+    def go_to(self, step: int, on_step: OnStep | None = None, *, last: int = 1) -> None:
+        """Reach the state after `step`, and check each step on the way against the record.
+
+        Args:
+            on_step: Gets the result and this rank's batches, for those of the `last` so many steps
+                that are made. With it, `step` itself is always made.
+        """
+        newest = step - bool(on_step)
+        now = self.job.engine.steps if self._is_placed else -1
+        known = self.job.ranks.on_rank_zero(partial(self.recorded.checkpoint_up_to, newest))
+        if not known <= now <= newest:
+            self._load_up_to(newest)
+        self.go_on(step, on_step, last=last)
+
+    def go_on(self, end: int, on_step: OnStep | None = None, *, last: int = 1) -> None:
+        """Do so from the present step, whatever checkpoints lie between."""
+        job, self._target = self.job, end
+        self._kept_steps = range(end - last + 1, end + 1) if on_step else range(0)
+        with Progress(self._shows_progress, job.engine.steps, end, None, quiet=True) as progress:
+            while job.engine.steps < end:
+                if (result := self.next_step()) is None:
+                    step = job.engine.steps + 1
+                    raise self.recorded.error(step, "the job ends before it", job.device)
+                self._check(result)
+                progress.step(self.loop.at.epoch + 1, result, result.loss_scale)
+                if on_step and result.step in self._batches:
+                    on_step(result, self._batches.pop(result.step))
+        self._target, self._kept_steps = 0, range(0)
+
+    def next_step(self) -> StepResult | None:
+        """Make one step, unchecked. None says that the job has ended."""
+        self._results = self._results or self.loop.run_again(self._is_looked_at, self._keep_batches)
+        return next(self._results, None)
+
+    def require_exactness(self) -> None:
+        """Raise for a step that has differed, although it was forgiven at the time."""
+        if self.differs_at and self._is_exact:
+            raise self.recorded.error(*self.differs_at, self.job.device)
+
+    def state(self) -> dict[str, Any]:
+        """Return a copy of this rank's state, for `restore`."""
+        return dict(cpu_copy(self.job.engine.state.state_dict()))
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Go back to a `state`, which may be from this rank's job under another rate."""
+        self._stop()
+        self._restart()
+        self.job.engine.state.load_state_dict(cpu_copy(state))
+        self._continue_data()
+
+    def _load_up_to(self, step: int) -> None:
+        job, recorded = self.job, self.recorded
+        self._stop()
+        while True:
+            self._restart()
+            job.source.rewind()
+            start = job.ranks.on_rank_zero(partial(recorded.good_checkpoint_up_to, step))
+            if not job.ranks.any(not self._load(start)):
+                return self._continue_data()
+
+    def _load(self, step: int) -> bool:
+        """Return false if a run that is training has just dropped the checkpoint."""
+        directory = self.recorded.directory
+        try:
+            if step:
+                self.loop.load(directory.checkpoints, step)
+            else:
+                load_initial_weights(self.job, directory, self.recorded.record)
+        except (OSError, RuntimeError, KeyError, ValueError) as error:
+            if step and step not in directory.checkpoints.steps():
+                return False
+            raise ReplayError(
+                f"Making {self.recorded.id} again, step {step + 1} cannot start, since the job "
+                f"does not fit the state before it. {error}",
+                step + 1,
+            ) from error
+        return True
+
+    def _continue_data(self) -> None:
+        digests, step = self.recorded.directory.digests, self.job.engine.steps
+        self._is_placed = True
+        if step:
+            rebuild_dataset_state(self.job, self.loop.at, digests)
+        self.loop.reader.next_digest = digests_of(digests, step + 1).batches
+
+    def _stop(self) -> None:
+        if self._results:
+            self._results.close()
+        self._results = None
+        self._batches.clear()
+
+    def _is_looked_at(self, step: int) -> bool:
+        return step >= self._target or step in self._kept_steps
+
+    def _keep_batches(self, step: int, batches: list[Any]) -> None:
+        if step in self._kept_steps:
+            self._batches[step] = cpu_copy(batches)  # now, since a loss may change them
+
+    def _check(self, result: StepResult) -> None:
+        if self.differs_at:
+            return
+        job, loop = self.job, self.loop
+        compare = partial(self.recorded.difference, result, loop.digests, loop.indices)
+        if difference := job.ranks.on_rank_zero(compare):
+            if self._is_exact and result.step not in self.forgiven:
+                raise self.recorded.error(result.step, difference, job.device)
+            self.differs_at = result.step, difference
+
+
+def load_initial_weights(job: Job, directory: RunDirectory, record: Record) -> None:
+    """Give the model the weights that the run has started from, if it has others."""
+    snapshot = directory.snapshots.paths().get(0)
+    job.collect()
+    is_initial = identity.weights_digest(job.model) == record.fingerprint[identity.WEIGHTS]
+    if is_initial and not (record.parent and snapshot):
+        return
+    if snapshot is None:
+        raise ValueError(
+            f"The model's weights are not those that {directory.path.name} has started from, and "
+            "it has no snapshot of them. Pass the model's class or factory, as it was given to fit."
+        )
+    stored, named = references.load(snapshot), models.parameters_of(job.model)
+    aliases = {id(parameter): name for name, parameter in named.items()}
+    tied = {n: stored[aliases[id(p)]] for n, p in models.every_name_of(job.model).items()}
+    models.load_weights(job.model, models.weights_of(job.model) | stored | tied, own=True)
+    if job.shards:
+        job.shards.distribute()
+    if job.engine.average:
+        job.engine.average.load_state_dict({})
