@@ -24,6 +24,9 @@ COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` set
 MODULE_INTERNALS = frozenset(vars(nn.Module())) | {COMPILED_CALL}  # torch's own attributes
 EXTRA_STATE = "_extra_state"  # ends the key of a module's extra state in its `state_dict`
 STATE_METADATA = "_metadata"  # the attribute of a `state_dict` that holds its modules' versions
+OPTIMIZER_HOOKS = frozenset(  # the attributes in which an optimizer keeps the hooks of `step`
+    {"_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"}
+)
 LOADER_ITERATION = ("__iter__", "_get_iterator")  # what a DataLoader with its own order overrides
 
 _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")

@@ -96,6 +96,14 @@ def schedule_for(recipe: Recipe) -> Schedule:
     return SCHEDULES[recipe.schedule](recipe.lr, **args)
 
 
+def next_rate(schedule: Schedule, updates: int) -> float:
+    """Return the rate after these updates, or the last one of a table that ends with the run."""
+    try:
+        return float(schedule(updates))
+    except LookupError:
+        return float(schedule(updates - 1))
+
+
 def peak_of(recipe: Recipe) -> float:
     """Return the rate of the schedule at which each group has its own `lr`."""
     if not callable(recipe.schedule) or all(group.lr is None for group in recipe.groups):

@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from thalweg.core import models
 from thalweg.core.batches import cpu_copy
 from thalweg.core.checks import check_nonnegative
-from thalweg.core.objective import Losses, Objective, note_step
+from thalweg.core.next_update import NextUpdate, NoUpdateError, note_updates
+from thalweg.core.objective import Loss, Losses, Objective, note_step
 from thalweg.core.scores import HostCopy
 from thalweg.core.seeding import RNGState
 from thalweg.engine import build
@@ -140,6 +141,8 @@ class Engine:
         self._step = step(strategy, components, recipe, modules, self._average)
         clip = as_clip(recipe.clip)
         self._host = HostUpdate(self.model, strategy, components, self._step, clip, self._nodes)
+        self._is_sharded = shards is not None
+        note_updates(shards.whole if shards else self.model, self._next_update)
 
     @property
     def optimizer(self) -> Optimizer:
@@ -236,6 +239,21 @@ class Engine:
     def _note_step_in(self, model: nn.Module) -> None:
         """Let evaluation find the step for a loss that takes it, without keeping us alive."""
         note_step(model, partial(getattr, self._counts, "steps"))
+
+    def _next_update(self, loss: Loss) -> NextUpdate:
+        """Describe the next update for diagnostics. Of several losses, it is that of `loss`."""
+        if self._is_sharded:
+            raise NoUpdateError("With shard=True, no rank has the whole of the optimizer's state.")
+        child: str | None = ""
+        if self._objective.children:
+            child = next((name for name, own in self._objective.loss.items() if own == loss), None)
+        if child is None:
+            raise NoUpdateError("The loss is none of those in the dict that the model trains on.")
+        return NextUpdate(
+            build.next_rate(self._schedule, self.updates),
+            self._optimizers.rate_ratios(self.steps + 1, child),
+            as_clip(self.recipe.clip),
+        )
 
     def _build_optimizers(self) -> tuple[Optimizers, Unfreezing]:
         model, recipe, children = self.model, self.recipe, self._objective.children

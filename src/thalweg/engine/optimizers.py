@@ -142,6 +142,18 @@ class Optimizers:
                 else:
                     group["lr"] = lr if ratio == 1 else lr * ratio
 
+    def rate_ratios(self, step: int, child: str) -> dict[optim.Optimizer, Sequence[float]]:
+        """Return the optimizers that `activate` would choose, and each group's share of a rate."""
+        found: dict[optim.Optimizer, Sequence[float]] = {}
+        for member, known in zip(self.members, self._ratios, strict=True):
+            if _is_active(member, step, child):
+                ratios = [*known, *map(self._ratio, member.param_groups[len(known) :])]
+                found[member] = [
+                    group[_PEAK] / self._peak if _PEAK in group else ratio
+                    for group, ratio in zip(member.param_groups, ratios, strict=False)
+                ]
+        return found
+
     def step(self, *, unless: Tensor | None = None) -> None:
         """Update the parameters, unless the float32 scalar `unless` is 1 when the kernels run."""
         for member in self._active:
@@ -261,10 +273,7 @@ class Optimizers:
         self._choose()
 
     def _choose(self) -> None:
-        def is_active(group: dict[str, Any]) -> bool:
-            return bool(group.get(_CHILD, "") == self._child and group.get(_START, 0) < self._step)
-
-        self._active = [member for member in self.members if is_active(member.param_groups[0])]
+        self._active = [m for m in self.members if _is_active(m, self._step, self._child)]
         self.active_parameters = [p for m in self._active for p in models.optimized_by(m)]
         active = set(self.active_parameters)
         self._inactive = [parameter for parameter in self.parameters if parameter not in active]
@@ -302,6 +311,11 @@ def mark(optimizer: optim.Optimizer, child: str, group: Group | None) -> None:
             own[_START] = group.start
         if group and group.lr is not None:
             own[_PEAK] = own.get("lr", group.lr)
+
+
+def _is_active(optimizer: optim.Optimizer, step: int, child: str) -> bool:
+    group = optimizer.param_groups[0]
+    return bool(group.get(_CHILD, "") == child and group.get(_START, 0) < step)
 
 
 def _has_modes(optimizer: optim.Optimizer) -> bool:

@@ -25,6 +25,7 @@ from thalweg.core.batches import clone, to_device
 from thalweg.core.checks import unknown
 from thalweg.core.fingerprint import UnfingerprintableError, generators_in
 from thalweg.core.losses import LOSSES
+from thalweg.core.next_update import forget_updates
 from thalweg.core.notices import logger
 from thalweg.core.objective import Losses, Objective, step_of
 from thalweg.core.seeding import RNGState
@@ -157,6 +158,7 @@ class Job:
             stack.callback(self.source.rewind)
             stack.callback(self.source.close)
             stack.callback(self.val.close)
+            stack.callback(forget_updates, self.model)
             stack.enter_context(models.keeping_buffers(self.aux_modules))
 
             if any(map(nn.parameter.is_lazy, [*self.model.parameters(), *self.model.buffers()])):

@@ -14,26 +14,35 @@ from thalweg.diagnostics.curvature.double_backward import NoCurvatureError, NotF
 from thalweg.diagnostics.mode_trial import ModeTrial
 from thalweg.diagnostics.model_state import overriding
 
+Rewrite = Callable[[Callable[[], None]], None]
+
 
 @contextmanager
 def evaluating_with_gradients(
     model: nn.Module, loss: Callable[[int | None], float], parameters: Sequence[Tensor]
-) -> Iterator[None]:
+) -> Iterator[Rewrite]:
     """Make `model` compute the loss of eval mode as a function of `parameters`.
 
-    The arguments are those of `ModeTrial`.
+    The arguments are those of `ModeTrial`. It yields `rewrite(write)`, which calls a function that
+    changes the weights, so that no cache outlives them.
     """
     trial = ModeTrial(model, loss, parameters)
     switch = _switch_that_follows(model, trial) if trial.merges_or_caches() else None
     del trial  # and its copy of the weights
     if switch is None:
         with modes.evaluating(model), torch.enable_grad():
-            yield
+            yield lambda write: write()
         return
     backup = ModelBackup(model)
+
+    def rewrite(write: Callable[[], None]) -> None:
+        backup.restore()
+        write()
+        switch()
+
     try:
         switch()
-        yield
+        yield rewrite
     finally:
         backup.restore()
 

@@ -1,4 +1,4 @@
-"""The results of the curvature functions: eigenpairs, the trace and the spectrum."""
+"""The results of the curvature functions: eigenpairs, the trace, the spectrum and stability."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -82,4 +82,40 @@ class Spectrum(SavedResult):
         return (
             f"<Spectrum from {self.lowest[0]:.4g} to {self.top[0]:.4g}, "
             f"trace {self.trace:.4g} ± {self.trace_error:.2g}>"
+        )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Stability(SavedResult):
+    """How near an update is to diverging, and how noisy the gradient is.
+
+    Attributes:
+        lr: The rate of the next update. NaN where a plain gradient step was measured.
+        critical_rate: The smallest rate at which that update raises the loss. 0 if it points
+            uphill, as momentum can, and infinite if none was found.
+        critical_sharpness: 2 / `critical_rate`.
+        preconditioned_sharpness: The largest eigenvalue of the Hessian, after the optimizer's
+            scaling of each weight. NaN for optimizers other than SGD, Adam and AdamW.
+        edge: The edge of stability: the preconditioned sharpness above which `lr` diverges on a
+            quadratic. NaN for those other optimizers, and without one.
+        noise_scale: The batch size at which the gradient's noise is as large as its mean, in the
+            unit of a batch's weight. Infinite if the samples cannot tell that mean from 0.
+        samples: How many samples the loss is a mean over.
+        note: What could not be measured as asked, and why. Empty if all could.
+    """
+
+    lr: float
+    critical_rate: float
+    critical_sharpness: float
+    preconditioned_sharpness: float
+    edge: float
+    noise_scale: float
+    samples: int
+    note: str = ""
+
+    def __repr__(self) -> str:
+        return (
+            f"<Stability: lr {self.lr:.3g}, critical rate {self.critical_rate:.3g}, preconditioned "
+            f"sharpness {self.preconditioned_sharpness:.4g}, edge {self.edge:.4g}, "
+            f"noise scale {self.noise_scale:.3g}>"
         )
