@@ -21,11 +21,11 @@ if TYPE_CHECKING:
         planes,
         trackers,
     )
+    from thalweg.analysis.diagnose import diagnose
     from thalweg.core.dispatch import auto_param_call
     from thalweg.core.probes import Probe
     from thalweg.core.seeding import seed_everything
     from thalweg.diagnostics.curvature.eigenvalues import sharpness
-    from thalweg.diagnostics.diagnose import diagnose
     from thalweg.diagnostics.landscape.api import landscape, landscapes
     from thalweg.diagnostics.landscape.lines import Line, line
     from thalweg.diagnostics.landscape.result import Landscape
@@ -109,7 +109,7 @@ _HOMES = {
     "SpikeGuard": "engine.spikes",
     "StepResult": "engine.result",
     "auto_param_call": "core.dispatch",
-    "diagnose": "diagnostics.diagnose",
+    "diagnose": "analysis.diagnose",
     "evaluate": "training.evaluation",
     "findings": "reporting.findings",
     "fit": "training.fit",

@@ -100,6 +100,18 @@ def test_checkpoints_are_diagnosed_once_until_one_changes(here, losses):
     assert "measured" in here(*arguments, "--part", "pca").err
 
 
+def test_stability_is_of_a_runs_optimizer_or_of_a_gradient_step_for_checkpoints(here, losses):
+    run, arguments = fit(), (*CODE, *LOSS, "--part", "stability")
+
+    here("diagnose", run.path, *arguments)
+    printed = here("diagnose", "out", *arguments).out
+
+    assert DiagnosticsStore(run.path).stability().edge == pytest.approx(38 / 0.05)
+    assert "The learning rate is 0.05." in (run.path / "report.html").read_text("utf-8")
+    rate = DiagnosticsStore(Path()).stability().critical_rate
+    assert f"a gradient step raises the loss above the critical rate of {rate:.3g}." in printed
+
+
 def test_a_run_of_a_sweep_is_rebuilt_with_its_own_arguments_and_split(here, job):
     here("train", job, "sweep.model.width=[2,7]", "recipe.seed=3")
     for path in (job.parent / "runs").iterdir():

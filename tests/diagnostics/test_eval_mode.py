@@ -331,3 +331,25 @@ def test_the_attention_biases_of_levit_move():
     expected = by_hand(original, objective, batches, found)["loss"]
     assert np.ptp(expected) > 1e-3 * expected.mean()
     np.testing.assert_allclose(found.loss, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_the_critical_rate_is_where_plain_evaluation_gives_the_same_loss(layer):
+    original = net(layer)
+    model, start = arriving(original, "eval"), original.state_dict()
+    before = state_of(model)
+
+    rate = tw.curvature.stability(model, loss, [samples()]).critical_rate
+
+    assert_same_bits(state_of(model), before)
+    x, y = samples()
+    named = {name: p for name, p in original.named_parameters() if p.requires_grad}
+    value = F.cross_entropy(original[3](original[0].formula(x).tanh()), y)
+    gradient = dict(zip(named, torch.autograd.grad(value, [*named.values()]), strict=True))
+    below, above = (
+        means_at(
+            original, loss, [(x, y)], {n: w - r * gradient.get(n, 0) for n, w in start.items()}
+        )
+        for r in (0.98 * rate, 1.02 * rate)
+    )
+    assert below["loss"] < value < above["loss"]

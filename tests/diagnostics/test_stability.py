@@ -11,7 +11,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import real_jobs
-from support.jobs import Stop, assert_same_bits, fit, loss, mlp, noisy_net, samples, stop_at
+from support.jobs import (
+    Stop,
+    assert_same_bits,
+    fit,
+    loss,
+    mlp,
+    noisy_net,
+    only_run,
+    samples,
+    stop_at,
+)
+from support.ranks import on_ranks
 from torch import nn, optim
 
 import thalweg as tw
@@ -221,12 +232,12 @@ def test_full_batch_adam_hovers_at_38_over_its_rate():
 
     assert [one.edge for one in found] == pytest.approx([38 / 0.01] * 20)
     shares = [one.preconditioned_sharpness / one.edge for one in found]
-    print(np.round(shares, 3))
+    print(np.round(shares, 3))  # TMP
     assert np.median(shares) == pytest.approx(1, abs=0.05)
     assert 0.8 < min(shares) <= max(shares) < 1.2
 
 
-@pytest.mark.parametrize("sizes", [[100] * 400, [20, 380] * 100, [40_000]], ids=len)
+@pytest.mark.parametrize("sizes", [[1000] * 40, [100, 1900] * 20, [40_000]], ids=len)
 def test_the_noise_scale_of_linear_regression(sizes):
     d, sigma, model = 40, 2.0, nn.Linear(40, 1, bias=False)
     x = torch.randn(40_000, d)
@@ -437,7 +448,7 @@ def test_the_probe_changes_no_bit_and_a_resumed_run_has_its_history(settings):
     probes = [stability_probe(loss, BATCHES, every=2)]
     plain, probed = job(root="plain"), job(root="probed", probes=probes)
     with pytest.raises(Stop):
-        job(probes=probes, checkpoint_every=3, on_step=stop_at(5))
+        job(probes=probes, checkpoint_every=3, hooks=[stop_at(5)])
     resumed = job(probes=probes)
 
     assert_same_bits(probed.model, plain.model)
@@ -451,9 +462,9 @@ def test_the_probe_changes_no_bit_and_a_resumed_run_has_its_history(settings):
 
 
 def test_the_probe_works_where_the_schedule_ends_at_0_or_just_ends():
-    probes = [stability_probe(loss, BATCHES)]
-    to_zero = fit(recipe=tw.Recipe(steps=2, schedule=lambda u: 0.1 - u / 20), probes=probes)
-    table = fit(recipe=tw.Recipe(steps=2, schedule=lambda u: [0.1, 0.05][u]), probes=probes)
+    job = partial(fit, probes=[stability_probe(loss, BATCHES)])
+    to_zero = job(recipe=tw.Recipe(steps=2, schedule=lambda u: 0.1 - u / 20), root="zero")
+    table = job(recipe=tw.Recipe(steps=2, schedule=lambda u: [0.1, 0.05][u]))
 
     assert (to_zero.summary["edge"], table.summary["edge"]) == (math.inf, pytest.approx(760))
     assert to_zero.summary["critical_rate"] == pytest.approx(table.summary["critical_rate"], 0.01)
@@ -467,16 +478,18 @@ def test_the_probe_gives_nan_where_the_loss_is_not_finite():
 
 @pytest.mark.parametrize("shard", [False, True])
 def test_the_probe_on_two_ranks(shard, capfd):
-    job = partial(fit, recipe=tw.Recipe(steps=4, lr=0.05), devices=["cpu", "cpu"], shard=shard)
+    def on_rank():
+        job = partial(fit, recipe=tw.Recipe(steps=4, lr=0.05), shard=shard)
+        plain, probed = job(root="plain"), job(probes=[stability_probe(loss, BATCHES, every=2)])
+        assert_same_bits(probed.model, plain.model)
+        return tw.diagnose(probed, loss, BATCHES, parts=["stability"])["stability"]
 
-    plain, probed = job(root="plain"), job(probes=[stability_probe(loss, BATCHES, every=2)])
+    stored, _ = on_ranks(2, on_rank)
 
-    assert_same_bits(probed.model, plain.model)
+    run = tw.Run.open(only_run().path, mlp)
     assert capfd.readouterr().err.count("With shard=True") == shard
-    if shard:
-        along_gradient = stability(probed.model, loss, BATCHES).critical_rate
-        assert probed.summary["critical_rate"] == pytest.approx(along_gradient)
-        assert np.isnan(probed.history["preconditioned_sharpness"]).all()
-    else:
-        assert probed.summary["edge"] == pytest.approx(38 / 0.05)
-        assert probed.summary["preconditioned_sharpness"] > 0
+    assert (stored.edge, stored.note) == (pytest.approx(38 / 0.05), "")
+    expected = stability(run.model, loss, BATCHES) if shard else stored
+    assert run.history["critical_rate"][-1] == pytest.approx(expected.critical_rate)
+    sharpness = math.nan if shard else stored.preconditioned_sharpness
+    assert run.history["preconditioned_sharpness"][-1] == pytest.approx(sharpness, nan_ok=True)

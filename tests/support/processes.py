@@ -16,7 +16,7 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
         *("pytest", "hypothesis", "torch._dynamo", "torch.distributed.fsdp", "torchmetrics"),
-        *("sklearn.metrics", "thalweg.training.fit", "thalweg.diagnostics.diagnose"),
+        *("sklearn.metrics", "thalweg.training.fit", "thalweg.analysis.diagnose"),
         *("thalweg.reporting.report", "matplotlib.figure", "scipy.sparse.linalg", "openTSNE"),
     ]
 )

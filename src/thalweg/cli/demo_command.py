@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
-from thalweg.diagnostics.diagnose import diagnose
+from thalweg.analysis.diagnose import diagnose
 from thalweg.engine.recipe import Recipe
 from thalweg.reporting.report import report
 from thalweg.training.fit import fit

@@ -1,10 +1,13 @@
 """The work of `thalweg landscape` and `thalweg diagnose`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from thalweg import figures, planes
+from thalweg.analysis.run_stability import stability_of_run
 from thalweg.cli.errors import explain
 from thalweg.cli.flags import CodeFlags, MeasureFlags, devices_of
 from thalweg.cli.model_loading import WeightSource, loaded, source_of
@@ -12,14 +15,15 @@ from thalweg.cli.report_command import write_report
 from thalweg.cli.text import print_line
 from thalweg.core import files
 from thalweg.data.eval_data import Data
-from thalweg.diagnostics.curvature.results import Spectrum
-from thalweg.diagnostics.diagnose import measure
+from thalweg.diagnostics.curvature.results import Spectrum, Stability
 from thalweg.diagnostics.embedding.result import Embedding
 from thalweg.diagnostics.landscape.api import landscape
 from thalweg.diagnostics.landscape.result import Landscape
+from thalweg.diagnostics.measure import measure
 from thalweg.diagnostics.parts import DEFAULT_PARTS, Options, TrainedModel, parts_of
 from thalweg.diagnostics.store import DiagnosticsStore, Result
 from thalweg.parallel.launch import launch
+from thalweg.reporting.charts.stability import describe_stability
 from thalweg.runs.lookup import check_root
 from thalweg.runs.snapshots import FEWEST
 
@@ -83,10 +87,15 @@ def diagnose_source(
             write_report([source.run.path])
             return
         for key, result in found.items():
+            if isinstance(result, Stability):  # a few numbers, which need no picture
+                print_line(describe_stability(result))
+                continue
             _write(result, picture := store.folder / f"{key}.png")
             print_line(str(picture))
 
     def compute(trained: TrainedModel, data: Data) -> dict[str, Result]:
+        if source.run:
+            trained = replace(trained, stability=partial(stability_of_run, source.run))
         parts = parts_of(trained, data, options, names or DEFAULT_PARTS, {}, {})
         return measure(trained, parts, store, devices)
 
@@ -134,6 +143,7 @@ def _write(result: Result, path: Path) -> None:
 def _figure(result: Result) -> Any:
     if isinstance(result, Spectrum):
         return figures.spectrum(result)
+    assert not isinstance(result, Stability)
     return figures.embedding(result) if isinstance(result, Embedding) else result.plot()
 
 

@@ -1,7 +1,7 @@
 """What `diagnose` can measure, each as a call that is ready to be made."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from thalweg.core.objective import Loss, Objective
 from thalweg.data.eval_data import Data, draw_samples
 from thalweg.diagnostics.curvature.double_backward import NoCurvatureError
 from thalweg.diagnostics.curvature.spectrum import spectrum
+from thalweg.diagnostics.curvature.stability import stability
 from thalweg.diagnostics.embedding.activation_hook import NoEmbeddingError, layers_of
 from thalweg.diagnostics.embedding.api import embed
 from thalweg.diagnostics.landscape import options as of_landscapes
@@ -34,6 +35,7 @@ _TITLES = {
     "line": "The line from start to end",
     "spectrum": "The Hessian's spectrum",
     "embedding": "The embedding",
+    "stability": "Stability",
 }
 
 
@@ -44,6 +46,7 @@ class TrainedModel:
     Attributes:
         along: The snapshots, as `landscape` takes them.
         origin: A value that changes when the snapshots do, beside the final weights and last step.
+        stability: Measures that. A run's own has the optimizers of its checkpoint.
     """
 
     model: nn.Module
@@ -51,6 +54,7 @@ class TrainedModel:
     along: Any
     snapshots: Mapping[int, Path]
     origin: Any = None
+    stability: Callable[..., Result] = field(default=partial(stability, samples=None))
 
     @property
     def step(self) -> int | None:
@@ -131,10 +135,12 @@ def parts_of(
 
     def built_in(name: str) -> Part:
         title = _TITLES[name]
-        if name == "spectrum":
+        if name in ("spectrum", "stability"):
             few = draw_samples(data, min(options.samples, options.spectrum_samples), seed)
-            of_spectrum = partial(spectrum, model, loss, few, seed=seed)
-            return Part(name, "", title, of_spectrum, (few, seed))
+            function = spectrum if name == "spectrum" else trained.stability
+            return Part(
+                name, "", title, partial(function, model, loss, few, seed=seed), (few, seed)
+            )
         if name == "embedding":
             settings = options.pick("layer", "samples", "seed")
             of_samples = partial(embed, model, batches, loss=loss, **settings)

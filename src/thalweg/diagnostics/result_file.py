@@ -1,4 +1,4 @@
-"""The file of a landscape, a line, a spectrum or an embedding."""
+"""The file of a diagnostic's result, such as a landscape or a spectrum."""
 
 import dataclasses
 import os

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from thalweg.core import files
 from thalweg.core.checks import too_new, unknown
-from thalweg.diagnostics.curvature.results import Spectrum
+from thalweg.diagnostics.curvature.results import Spectrum, Stability
 from thalweg.diagnostics.embedding.result import Embedding
 from thalweg.diagnostics.landscape.lines import Line
 from thalweg.diagnostics.landscape.result import Landscape
@@ -18,13 +18,14 @@ from thalweg.runs.directory import RunDirectory
 
 FORMAT = 1
 
-Result = Landscape | Line | Spectrum | Embedding
+Result = Landscape | Line | Spectrum | Embedding | Stability
 
 _KINDS: dict[str, type[Result]] = {
     "landscape": Landscape,
     "line": Line,
     "spectrum": Spectrum,
     "embedding": Embedding,
+    "stability": Stability,
 }
 _FIRST = ("pca", "random")
 
@@ -32,8 +33,8 @@ _FIRST = ("pca", "random")
 class DiagnosticsStore:
     """A file for each result, and an index of what each was computed from.
 
-    A result goes by its kind and its name, which may be any text. A run has one "spectrum" and one
-    "embedding", whose name is empty.
+    A result goes by its kind and its name, which may be any text. A run has one "spectrum", one
+    "embedding" and one "stability", whose name is empty.
     """
 
     def __init__(self, run: Path) -> None:
@@ -56,6 +57,10 @@ class DiagnosticsStore:
     def embedding(self) -> Embedding | None:
         """Return the embedding, if there is one that can be read."""
         return self._all("embedding").get("")
+
+    def stability(self) -> Stability | None:
+        """Return the measures of stability, if there are any that can be read."""
+        return self._all("stability").get("")
 
     def require(self, kind: str, name: str | None = None) -> Any:
         """Return a result, by default the first of its kind, or say why there is none."""

@@ -7,7 +7,8 @@ from functools import cache
 from scipy.optimize import brentq
 
 _FACTOR = 4
-_WIDENINGS, _REFINEMENTS = 10, 8
+_MOST_CALLS = 20
+_WIDENINGS = 10
 _TOLERANCE = 0.01
 _STEEPEST = 100  # times the slope at 0. It stands in for a loss that is not finite.
 
@@ -28,11 +29,13 @@ def critical_rate(rise: Callable[[float], float], slope: float, start: float) ->
         3.0
     """
 
+    cliff = -_STEEPEST * slope
+
     @cache
     def chord(rate: float) -> float:
         """The mean slope up to `rate`: a straight line for a parabola, whose root is then exact."""
         mean = rise(rate) / rate if rate else slope
-        return min(mean, -_STEEPEST * slope) if math.isfinite(mean) else -_STEEPEST * slope
+        return min(mean, cliff) if math.isfinite(mean) else cliff
 
     low, high, rate = 0.0, math.inf, start
     for _ in range(_WIDENINGS + 1):
@@ -44,7 +47,8 @@ def critical_rate(rise: Callable[[float], float], slope: float, start: float) ->
             break
     if high == math.inf:
         return math.inf
-    least = _TOLERANCE**2 * (low or high)
-    return float(
-        brentq(chord, low, high, xtol=least, rtol=_TOLERANCE, maxiter=_REFINEMENTS, disp=False)
-    )
+    while chord(high) == cliff and high > low * (1 + _TOLERANCE) > 0:  # nothing to interpolate
+        middle = math.sqrt(low) * math.sqrt(high)
+        low, high = (low, middle) if chord(middle) > 0 else (middle, high)
+    least, calls = _TOLERANCE**2 * (low or high), _MOST_CALLS - chord.cache_info().currsize
+    return float(brentq(chord, low, high, xtol=least, rtol=_TOLERANCE, maxiter=calls, disp=False))

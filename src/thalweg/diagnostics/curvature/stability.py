@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -59,9 +58,10 @@ def stability(
         (0.5, 4.0, 20.0)
     """
     models.require_module(model)
-    next_update = partial(next_update_of, model, loss)
-    if optimizer is not None:
-        next_update = partial(update_of, optimizer, model)
+
+    def next_update() -> NextUpdate | None:
+        return next_update_of(model, loss) if optimizer is None else update_of(optimizer, model)
+
     found = measure_stability(model, loss, data, next_update, samples, seed, devices)
     if found.note:
         logger.info(found.note)

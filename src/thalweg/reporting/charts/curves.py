@@ -39,6 +39,15 @@ _TITLES = {
     "throughput/data_wait": "share of time waiting for data",
     "throughput/peak_memory": "peak memory, GB",
 }
+# The curves of `stability_probe`, by their titles.
+STABILITY = {
+    "critical_rate": "critical rate",
+    "preconditioned_sharpness": "preconditioned sharpness",
+    "edge": "edge of stability",
+    "critical_sharpness": "critical sharpness",
+    "noise_scale": "gradient noise scale",
+}
+_BESIDE = {"critical_rate": "lr", "preconditioned_sharpness": "edge"}
 _SPLITS = {"train": "training", "val": "validation"}
 _SKIP = Events("skipped step", np.empty(0), "cross", RED)
 _ROLLBACK = Events("rollback", np.empty(0), "back", PINK)
@@ -54,6 +63,8 @@ def curve_names(runs: Sequence[RunData]) -> list[str]:
     # A lone measurement of throughput is no curve, and the report's top has it.
     is_long = any(len(run.throughput["step"]) > 1 for run in runs)
     others = [name for name in _TITLES if is_long or not name.startswith("throughput/")]
+    if len(runs) == 1 and columns_of(runs, "preconditioned_sharpness"):
+        probed = [name for name in probed if name != "edge"]  # which is drawn beside it
     names = ["loss", *metrics, *others, *probed]
     return [name for name in dict.fromkeys(names) if columns_of(runs, name)]
 
@@ -64,6 +75,8 @@ def columns_of(runs: Sequence[RunData], name: str) -> list[str]:
     candidates = [*(prefix + name for prefix in dict.fromkeys(prefixes)), name]
     if name == "lr" and len(runs) == 1:
         candidates += _group_rates(runs[0])
+    if name in _BESIDE and len(runs) == 1 and len(_points(runs[0], name)[0]):
+        candidates.append(_BESIDE[name])
     return [column for column in candidates if any(len(_points(run, column)[0]) for run in runs)]
 
 
@@ -86,6 +99,9 @@ def curve_chart(runs: Sequence[RunData], name: str, *, log: bool | None = None) 
                 # Dotted, since the report's curves share one key and their colours.
                 colour, _ = colour_and_variant(1 + rates.index(column))
                 curve = replace(curve, colour=colour, variant=2)
+            elif name in _BESIDE and len(columns) > 1:
+                label, (colour, _) = (_TITLES | STABILITY)[column], colour_and_variant(place)
+                curve = replace(curve, name=label, colour=colour, variant=place)
             else:
                 curve = replace(curve, listed=len(columns) > 1)
             series += _downsampled(curve, column, most=max(_MOST_POINTS // len(runs), 400))
@@ -97,8 +113,8 @@ def curve_chart(runs: Sequence[RunData], name: str, *, log: bool | None = None) 
         values = np.concatenate([one.y for one in series])
         # The rates of a sweep span decades, but so does the tail of a cosine, to no purpose.
         is_sweep = name == "lr" and len(series) > 1 and values.min() > values.max() / 1e4
-        log = (is_magnitude or is_sweep) and is_logarithmic(values)
-    title = _TITLES.get(name) or f"{_split_of(name)} {metric}".strip()
+        log = (is_magnitude or is_sweep or name in STABILITY) and is_logarithmic(values)
+    title = (_TITLES | STABILITY).get(name) or f"{_split_of(name)} {metric}".strip()
     unit = "steps per second" if name == "throughput" else title
     if any(name in _group_rates(run) for run in runs):
         title, unit = f"learning rate of {name.removeprefix('lr/')}", _TITLES["lr"]

@@ -11,8 +11,9 @@ from thalweg.diagnostics.landscape.plotting import is_logarithmic
 from thalweg.diagnostics.landscape.result import Landscape
 from thalweg.reporting.charts import landscapes, layers
 from thalweg.reporting.charts.chart import Array, Chart, finite
-from thalweg.reporting.charts.curves import curve_charts, over_seeds
+from thalweg.reporting.charts.curves import STABILITY, curve_charts, over_seeds
 from thalweg.reporting.charts.embedding import describe_embedding, embedding_chart
+from thalweg.reporting.charts.stability import describe_stability
 from thalweg.reporting.comparison import Groups
 from thalweg.reporting.page.panels import Panel, Section, View, Views
 from thalweg.reporting.run_data import RunData
@@ -30,12 +31,14 @@ def sections(runs: Sequence[RunData], groups: Groups) -> list[Section]:
     """Draw all that the runs hold. What cannot be overlaid gets a control to choose the run."""
     curves = curve_charts(runs)
     sharpness = curves.pop("sharpness", None)
+    stability = _stability(runs, [curves.pop(name) for name in STABILITY if name in curves])
     no_layers = "No statistics are stored. A run writes them with its checkpoints."
     # Each absence comes after its panels, since damage shows only when a file is read.
     return [
         Section("Curves", _curves(curves, groups), "No step is recorded yet."),
         Section("Landscapes", _of_each(runs, _landscapes), _DIAGNOSE),
         Section("Curvature", _curvature(runs, sharpness), _absence(runs[0], "spectrum")),
+        *([Section("Stability", stability)] if stability else []),  # measured only on request
         Section("Layers", _layers(runs), runs[0].layers_error or no_layers),
         Section("Embedding", _of_each(runs, _embedding), _absence(runs[0], "embedding")),
     ]
@@ -67,6 +70,18 @@ def _curvature(runs: Sequence[RunData], sharpness: Chart | None) -> list[Panel]:
     if len(runs) > 1:
         return [Panel.of([sharpness]), *spectra]
     return [Panel.of([sharpness, *spectra[0].first.charts], spectra[0].first.text)]
+
+
+def _stability(runs: Sequence[RunData], tracked: Sequence[Chart]) -> list[Panel]:
+    panels = [Panel.of(tracked)] if tracked else []
+    for run in runs:
+        title = run.label if len(runs) > 1 else ""
+        if found := run.diagnostics.stability():
+            text = describe_stability(found) + _staleness_note(run, "stability")
+            panels.append(Panel.of([], text, title=title))
+        elif note := run.diagnostics.notes().get(("stability", "")):
+            panels.append(Panel.of([], note, title=title))
+    return panels
 
 
 def _layers(runs: Sequence[RunData]) -> list[Panel]:

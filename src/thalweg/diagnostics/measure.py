@@ -1,107 +1,27 @@
-"""`diagnose`: measure a run, and store the results in its folder."""
+"""Measuring the parts of `diagnose`, each into its store unless it is there already."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from thalweg.core import files, modes
-from thalweg.core.backups import keeping_weights
 from thalweg.core.notices import logger
-from thalweg.core.objective import Loss, at_step_of
-from thalweg.data.eval_data import Data
-from thalweg.diagnostics.curvature.results import Spectrum
+from thalweg.diagnostics.curvature.results import Spectrum, Stability
 from thalweg.diagnostics.landscape.lines import Line
 from thalweg.diagnostics.landscape.result import Landscape
 from thalweg.diagnostics.landscape.session import measurement_key
 from thalweg.diagnostics.landscape.trajectory import NoPlaneError
-from thalweg.diagnostics.model_state import undoing_switches, unmerged
+from thalweg.diagnostics.model_state import undoing_switches
 from thalweg.diagnostics.parts import (
-    DEFAULT_PARTS,
     INAPPLICABLE,
-    Options,
     Part,
     TrainedModel,
-    parts_of,
 )
 from thalweg.diagnostics.store import DiagnosticsStore, Result
 from thalweg.parallel.context import DistContext
 from thalweg.parallel.devices import Devices
 from thalweg.parallel.launch import launch
-from thalweg.runs.directory import RunDirectory
-from thalweg.runs.run import Run
-
-
-def diagnose(
-    run: Run,
-    loss: Loss,
-    data: Data,
-    *,
-    parts: Sequence[str] = DEFAULT_PARTS,
-    planes: Mapping[str, Any] | None = None,
-    lines: Mapping[str, Any] | None = None,
-    size: int = 41,
-    samples: int = 2048,
-    tolerance: float = 0.01,
-    seed: int = 0,
-    devices: Devices = None,
-    batch_norm: str | None = None,
-    precision: str = "fp32",
-    spectrum_samples: int = 512,
-    layer: str | None = None,
-    progress: bool = True,
-) -> dict[str, Any]:
-    """Measure a run's landscapes, curvature and embedding, and store them for `report` to draw.
-
-    They are of the weights in the run's folder, whatever has since been done to `run.model`, but
-    a PCA plane is centred on the last snapshot, also under `keep_best`. What is stored already,
-    from the same inputs, is not measured again, and an interrupted landscape continues. The
-    arguments that are not listed here are those of `landscape`.
-
-    Args:
-        parts: Any of the planes "pca", "random" and "hessian"; "line", from the first snapshot to
-            the final weights; the Hessian's "spectrum"; and "embedding".
-        planes: Further landscapes: a name for each, and its `along`.
-        lines: Further lines: a name for each, and its `between`, or None for random directions.
-        spectrum_samples: A further bound on the samples of the spectrum, which costs more.
-        layer: The name of the layer whose output is embedded. By default the last one's input.
-
-    Returns:
-        Each `Landscape`, `Line`, `Spectrum` or `Embedding` by name. A part that does not apply is
-        absent, with a notice here and a note in the report.
-
-    Example:
-        >>> import tempfile, torch, thalweg as tw
-        >>> data = torch.utils.data.DataLoader([(torch.tensor([2.0]), torch.ones(1))])
-        >>> with tempfile.TemporaryDirectory() as root:
-        ...     model, recipe = torch.nn.Linear(1, 1), tw.Recipe(steps=2)
-        ...     run = tw.fit(model, "l2_loss", data, recipe, root=root, progress=False)
-        ...     diagnose(run, "l2_loss", data, parts=["spectrum"])["spectrum"].top.round(3)
-        array([5., 0.])
-    """
-    if not isinstance(run, Run):
-        raise TypeError(
-            f"run must be a Run, got {type(run).__name__}. Use Run.open(path, model=Net), or "
-            "tw.landscape for a model that Thalweg did not train."
-        )
-    options = Options(
-        size=size,
-        samples=samples,
-        tolerance=tolerance,
-        seed=seed,
-        batch_norm=batch_norm,
-        precision=precision,
-        spectrum_samples=spectrum_samples,
-        layer=layer,
-        progress=progress,
-    )
-    with unmerged(run.model), keeping_weights(run.model):
-        RunDirectory(run.path).load_latest(run.model)
-        loss = at_step_of(run.model, loss)
-        trained = TrainedModel(run.model, loss, along=run, snapshots=run.snapshots)
-        wanted = parts_of(trained, data, options, parts, planes or {}, lines or {})
-        return measure(trained, wanted, DiagnosticsStore(run.path), devices)
 
 
 def measure(
@@ -138,6 +58,8 @@ class _Task:
             return None
         ranks.on_rank_zero(partial(self._store, found, inputs))
         logger.info(f"{part.title}: {_summary(found)}, in {time.monotonic() - started:.1f} s.")
+        if isinstance(found, Stability) and found.note:
+            logger.info(found.note)
         return found
 
     def _look_up(self) -> tuple[str, bool]:
@@ -152,7 +74,7 @@ class _Task:
 
     def _compute(self) -> Result:
         part, ranks = self.part, self.ranks
-        if part.kind in ("spectrum", "embedding"):
+        if part.kind in ("spectrum", "embedding", "stability"):
             return ranks.on_rank_zero(partial(part.compute, devices=ranks.device))
         # Without devices, a landscape shares its points among the ranks that are there already.
         devices = ranks.device if ranks.size == 1 else None
@@ -181,4 +103,7 @@ def _summary(result: Result) -> str:
             return f"measured {result.losses.size} points"
         case Spectrum():
             return f"measured a sharpness of {result.top[0]:.4g} on {result.samples} samples"
+        case Stability():
+            rate = f"measured a critical rate of {result.critical_rate:.3g}"
+            return f"{rate} on {result.samples} samples"
     return f"measured {len(result.points)} samples"

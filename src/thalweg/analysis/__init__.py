@@ -1,0 +1,1 @@
+"""What needs both the trainer and the diagnostics."""
