@@ -75,10 +75,10 @@ def test_the_last_weights_and_the_plateaus_rate_count_also_where_the_best_are_ke
 
 
 class Swap:
-    def after_step(self, model, result):
-        if result.step == 4:
-            model[0].requires_grad_(True)
-            model[2].bias.requires_grad_(False)
+    def after_step(self, state):
+        if state.result.step == 4:
+            state.model[0].requires_grad_(True)
+            state.model[2].bias.requires_grad_(False)
 
 
 def half_frozen():

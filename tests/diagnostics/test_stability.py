@@ -232,7 +232,6 @@ def test_full_batch_adam_hovers_at_38_over_its_rate():
 
     assert [one.edge for one in found] == pytest.approx([38 / 0.01] * 20)
     shares = [one.preconditioned_sharpness / one.edge for one in found]
-    print(np.round(shares, 3))  # TMP
     assert np.median(shares) == pytest.approx(1, abs=0.05)
     assert 0.8 < min(shares) <= max(shares) < 1.2
 

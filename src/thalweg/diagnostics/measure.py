@@ -70,7 +70,9 @@ class _Task:
         entry = self.store.entry(part.kind, part.name)
         # Once the snapshots have been cleaned away, what was made from them is all that is left.
         current = entry.get("inputs") == inputs and trained.step in (None, entry.get("step"))
-        return inputs, current and self.store.get(part.kind, part.name) is not None
+        stored = self.store.get(part.kind, part.name) if current else None
+        is_partial = isinstance(stored, Stability) and stored.note  # the optimizer may be had now
+        return inputs, stored is not None and not is_partial
 
     def _compute(self) -> Result:
         part, ranks = self.part, self.ranks
