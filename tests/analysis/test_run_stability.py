@@ -139,10 +139,10 @@ def test_the_report_puts_each_measure_beside_its_limit():
     assert names["preconditioned_sharpness"] == ["preconditioned sharpness", "edge of stability"]
     assert "edge" not in names
     assert f"critical rate of {found.critical_rate:.3g}. The learning rate is 0.05." in page
-    assert "this rate diverges, is 760." in page
+    assert "this rate is unstable, is 760." in page
     other = fit(recipe=tw.Recipe(steps=2))
     assert ">Stability<" not in tw.report(other).read_text("utf-8")
-    assert "this rate diverges, is 760." in tw.report([run, other]).read_text("utf-8")
+    assert "this rate is unstable, is 760." in tw.report([run, other]).read_text("utf-8")
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def _edge(found: Stability) -> str:
         return f"The preconditioned sharpness is {sharpness}."
     return (
         f"The preconditioned sharpness is {sharpness}, and the edge of stability, above which "
-        f"this rate diverges, is {number(found.edge, 3)}."
+        f"this rate is unstable, is {number(found.edge, 3)}."
     )
 
 
