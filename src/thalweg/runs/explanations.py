@@ -59,8 +59,8 @@ class Remedy:
 
     def _lowered(self, group: Group) -> Group:
         settings = {name: value for name, value in vars(group).items() if name != "patterns"}
-        lr = None if group.lr is None else _rounded(self.factor * group.lr)
-        return Group(*group.patterns, **settings | {"lr": lr})
+        settings["lr"] = None if group.lr is None else _rounded(self.factor * group.lr)
+        return Group(*group.patterns, **settings)
 
 
 @dataclass(frozen=True, kw_only=True)
