@@ -21,11 +21,8 @@ if TYPE_CHECKING:
         planes,
         trackers,
     )
-<<<<<<< HEAD
-    from thalweg.analysis.explain import Explanation, explain
-=======
     from thalweg.analysis.diagnose import diagnose
->>>>>>> work-s
+    from thalweg.analysis.explain import Explanation, explain
     from thalweg.core.dispatch import auto_param_call
     from thalweg.core.probes import Probe
     from thalweg.core.seeding import seed_everything
