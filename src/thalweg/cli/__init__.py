@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 from cyclopts import App, CycloptsError, Parameter
 
-from thalweg.cli.flags import RENAMED, CodeFlags, MeasureFlags, PartName, devices_of
+from thalweg.cli.flags import RENAMED, CodeFlags, JobFlags, MeasureFlags, PartName, devices_of
 from thalweg.cli.selection import ROOT, chosen_runs, one_run
 from thalweg.core.notices import printable
 from thalweg.deprecation import with_new_flags
@@ -125,6 +125,69 @@ def diff(first: str, second: str, /, *, root: Path = ROOT, group: bool = False) 
 
 
 @app.command
+def replay(
+    run: str,
+    /,
+    *overrides: str,
+    step: int,
+    flags: JobFlags,
+    out: Path | None = None,
+    inexact: bool = False,
+) -> int:
+    """Make a step of a run again, bit for bit, and print its result and its samples.
+
+    Args:
+        run: Its path, its id, or a part of its id.
+        overrides: Settings that the run had and its folder cannot hold, such as a callback's.
+        step: Counted from 1.
+        out: A folder for the weights after the step, and for its batches.
+        inexact: Go on where the bits differ, as on other hardware.
+    """
+    from thalweg.cli.replay_commands import replay_step
+
+    return replay_step(run, flags, overrides, step, out, not inexact)
+
+
+@app.command
+def explain(
+    run: str, /, *overrides: str, flags: JobFlags, step: int | None = None, inexact: bool = False
+) -> int:
+    """Find the cause of a spike or a non-finite step, try remedies, and write the run's report.
+
+    Args:
+        run: Its path, its id, or a part of its id.
+        overrides: Settings that the run had and its folder cannot hold, such as a callback's.
+        step: By default the gravest.
+        inexact: Go on where the bits differ, as on other hardware.
+    """
+    from thalweg.cli.replay_commands import explain_step
+
+    return explain_step(run, flags, overrides, step, not inexact)
+
+
+@app.command
+def fork(
+    run: str,
+    /,
+    *overrides: str,
+    flags: JobFlags,
+    step: int | None = None,
+    remedy: int | None = None,
+) -> int:
+    """Train a new run from the state that another had after some step.
+
+    Args:
+        run: Its path, its id, or a part of its id.
+        overrides: What the fork changes, such as recipe.lr=1e-4.
+        step: The last that the fork shares with the run.
+        remedy: In place of --step: a step that has been explained. The fork applies its remedy.
+    """
+    from thalweg.cli.replay_commands import fork_run
+
+    return fork_run(run, flags, overrides, step, remedy)
+
+
+@app.command
 def verify(*runs: str, root: Path = ROOT) -> int:
     """Check the files of runs, and name those that are damaged.
 
@@ -154,7 +217,7 @@ def clean(
     Args:
         runs: Paths, ids or folders of runs. Without any, all under the root.
         root: The folder that holds the runs.
-        checkpoints: Drop the checkpoints. The run can no longer be trained further.
+        checkpoints: Drop the checkpoints. The run can no longer be continued, replayed or forked.
         snapshots: Drop the snapshots. The run's path can no longer be computed.
         force: Clean unfinished runs too, which then start over.
     """

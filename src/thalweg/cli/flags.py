@@ -33,6 +33,22 @@ class CodeFlags:
     arguments: Annotated[tuple[str, ...], Parameter(name="--set", show_default=False)] = ()
 
 
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class JobFlags:
+    """Where a run and its code are.
+
+    Args:
+        job: The job file that the run was trained from. Its settings are taken from the run.
+        root: The folder that holds the runs. By default the job file's.
+        devices: A count, or a list such as cuda:0,cuda:1.
+    """
+
+    job: Path
+    root: Path | None = None
+    devices: str | None = None
+
+
 @Parameter(name="*", group="Measuring")
 @dataclass(frozen=True, kw_only=True)
 class MeasureFlags:

@@ -63,7 +63,7 @@ def source_of(names: Sequence[str], root: Path) -> WeightSource:
 @contextmanager
 def loaded(code: CodeFlags, source: WeightSource) -> Iterator[tuple[TrainedModel, Data]]:
     """Build the model, loss and data as `thalweg train` would, within the job file's folder."""
-    settings = _settings(code, source.run)
+    settings = settings_as_trained(code, source.run)
     recipe = source.run.recipe if source.run else table_at(settings.get("recipe", {}), "recipe")
     seed = convert(recipe.get("seed", 0), int, "recipe.seed")
     with in_job_folder(code.job):
@@ -78,7 +78,7 @@ def loaded(code: CodeFlags, source: WeightSource) -> Iterator[tuple[TrainedModel
         yield TrainedModel(model, loss, source.along, source.checkpoints, origin), data
 
 
-def _settings(code: CodeFlags, run: Run | None) -> Table:
+def settings_as_trained(code: CodeFlags, run: Run | None) -> Table:
     """Merge the job file, the flags, the arguments that the run was trained with, and --set."""
     changes = [job_file.parse_override(text) for text in code.arguments]
     if misplaced := [key for key, _ in changes if key[0] not in CALLS]:

@@ -30,11 +30,21 @@ from thalweg.parallel.devices import listed as listed_devices
 from thalweg.parallel.process_group import is_a_rank
 from thalweg.runs import lookup
 from thalweg.runs.identity import Shown
+from thalweg.runs.retention import Checkpoints
 from thalweg.runs.run import Run
 from thalweg.runs.snapshots import Snapshots
 from thalweg.runs.trackers.settings import MLflow, TensorBoard, WandB
 from thalweg.training.checkpoint_schedule import CheckpointSchedule
 from thalweg.training.fit import fit
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Fork:
+    """A job file's table `fork`."""
+
+    run: str
+    step: int
+
 
 _OPTIONS: dict[str, Any] = {
     "name": str | None,
@@ -45,6 +55,8 @@ _OPTIONS: dict[str, Any] = {
     "deterministic": bool,
     "histograms": int,
     "checkpoint_every": int | str,
+    "checkpoints": int | Checkpoints,
+    "fork": _Fork | None,
     "snapshots": int | Snapshots,
     "progress": bool,
 }
@@ -69,12 +81,26 @@ class Plan:
 
     def fit(self, resume: bool | str) -> Run:
         """Build the experiment's objects, and train whatever is left to train."""
-        train, val = _loaders(data_under(self.recipe.seed, self.data))
-        loss = loss_under(self.recipe.seed, self.loss)
-        options: Table = self.options | {"hooks": [hook.bound() for hook in self.hooks]}
-        with RNGState().seeded(self.recipe.seed, "callbacks"):
-            options["callbacks"] = [make() for make in self.callbacks]
+        (train, val), loss = self.loaders(), self.built_loss()
+        options: Table = self.options | {
+            "hooks": self.built_hooks(),
+            "callbacks": self.built_callbacks(),
+        }
         return fit(self.model, loss, train, self.recipe, val=val, resume=resume, **options)
+
+    def loaders(self) -> tuple[DataLoader[Any], Any]:
+        """Build the data for training, and any for validation."""
+        return _loaders(data_under(self.recipe.seed, self.data))
+
+    def built_loss(self) -> Any:
+        return loss_under(self.recipe.seed, self.loss)
+
+    def built_hooks(self) -> list[Any]:
+        return [hook.bound() for hook in self.hooks]
+
+    def built_callbacks(self) -> list[Any]:
+        with RNGState().seeded(self.recipe.seed, "callbacks"):
+            return [make() for make in self.callbacks]
 
 
 def data_under(seed: int, data: Call) -> Any:
@@ -167,6 +193,11 @@ def _options(settings: Table) -> Table:
             check_int("val_every", options["val_every"], least=1)
     with errors_at("checkpoint_every"):
         CheckpointSchedule(options.get("checkpoint_every", "auto"))
+    if fork := options.get("fork"):
+        options["fork"] = fork.run, fork.step
+    with errors_at("checkpoints"):
+        if isinstance(options.get("checkpoints"), int):
+            Checkpoints(count=options["checkpoints"])
     with errors_at("snapshots"):
         if isinstance(options.get("snapshots"), int):
             Snapshots(count=options["snapshots"])

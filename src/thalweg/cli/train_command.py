@@ -15,6 +15,7 @@ from thalweg.cli.text import print_table, spelled
 from thalweg.cli.user_code import in_job_folder
 from thalweg.core.notices import logger
 from thalweg.runs.directory import RunBusyError
+from thalweg.runs.run import Run
 
 _TERMINATED = 143
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0  # seconds: each look at a busy run builds its data again
@@ -53,6 +54,13 @@ def train_all(path: Path, experiments: Sequence[Experiment], resume: bool | str)
             "the model, the loss, the training data nor the recipe."
         )
     return all(task.status == "finished" for task in tasks)
+
+
+def result_line(run: Run) -> str:
+    """Return a run's validation metrics, or else its loss."""
+    summary = run.summary
+    names = [name for name in summary if name.startswith("val/")] or ["train/loss"]
+    return " ".join(f"{name}={spelled(summary.get(name), 4)}" for name in names)
 
 
 def _checked(experiment: Experiment) -> Plan:
@@ -103,9 +111,6 @@ def _attempt(task: _Task, path: Path, resume: bool | str) -> None:
         explain(error, path)
         task.status, task.result = "failed", type(error).__name__
     else:
-        summary = run.summary
-        names = [name for name in summary if name.startswith("val/")] or ["train/loss"]
-        task.status, task.run = "finished", run.id
-        task.result = " ".join(f"{name}={spelled(summary.get(name), 4)}" for name in names)
+        task.status, task.run, task.result = "finished", run.id, result_line(run)
         del run
     gc.collect()  # the next model may need this one's memory

@@ -3,12 +3,17 @@
 import math
 import statistics
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from thalweg.analysis.explanation.baseline import Baseline
 from thalweg.analysis.explanation.measurement import Measurement, measured, relative_changes
 from thalweg.analysis.explanation.suspects import Suspect, suspects_in
+from thalweg.core.notices import muted
+from thalweg.diagnostics.curvature.double_backward import NoCurvatureError
+from thalweg.diagnostics.curvature.results import Stability
+from thalweg.diagnostics.curvature.stability import stability
 from thalweg.engine.result import StepResult
 from thalweg.runs.explanations import Cause
 from thalweg.training.rerun import Rerun
@@ -39,7 +44,7 @@ class Findings:
     values: dict[tuple[str, str], float] = field(default_factory=dict)
     suspects: list[Suspect] = field(default_factory=list)
     layers: dict[str, float] = field(default_factory=dict)
-    other_batches: list[Any] = field(default_factory=list)
+    stability: Stability | None = None
     fork_step: int = 0
     state: dict[str, Any] = field(default_factory=dict)
 
@@ -55,7 +60,7 @@ class Experiments:
         self._calm: dict[str, Any] | None = None
 
     def run(self) -> Findings:
-        """Leave the job in the state before the bad step, unless that does not happen again."""
+        """Make the bad step again, and if it is still bad, the experiments."""
         rerun, baseline = self._rerun, self._baseline
         earlier, bad, again = self._walk()
         found = Findings("not_reproduced", again, earlier["steps"], fork_step=baseline.step - 1)
@@ -66,12 +71,12 @@ class Experiments:
         own_then, others_then = self._cross(found, "earlier")
         rerun.restore(bad)
         own_now, others_now = self._cross(found, "bad")
-        found.state, found.other_batches = bad, [b for own in self._others for b in own]
+        found.state = bad
         if baseline.is_bad(others_now):
             found.cause = "state"
             found.layers = _largest(relative_changes(self._job, earlier["model"], bad["model"]))
+            found.stability = self._stability()
             found.fork_step, found.state = baseline.calm, self._calm_state()
-            rerun.restore(bad)
             return found
         found.cause = (
             "data" if baseline.is_bad(own_then.of(baseline.measure), others_then) else "both"
@@ -143,6 +148,20 @@ class Experiments:
         usual = measured(self._job, self._others[-1], layers=True).layers
         ratios = {name: norm / usual[name] for name, norm in own.layers.items() if usual.get(name)}
         return _largest({name: ratio for name, ratio in ratios.items() if math.isfinite(ratio)})
+
+    def _stability(self) -> Stability | None:
+        """Measure it on one healthy step's batches, where a single device can."""
+        job = self._job
+        if job.shards or job.objective.children or not self._others:
+            return None
+        loss = job.objective.loss
+
+        def measure() -> Stability | None:
+            with muted(True), suppress(NoCurvatureError):
+                return stability(job.model, loss, self._others[-1], samples=None)
+            return None
+
+        return job.ranks.on_rank_zero(measure)
 
     def _calm_state(self) -> dict[str, Any]:
         if self._calm is None:  # the drift began before the checkpoint that was nearest

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from thalweg.analysis.explanation.baseline import Baseline
 from thalweg.analysis.explanation.experiments import Findings
 from thalweg.analysis.explanation.remedies import Trial
+from thalweg.diagnostics.curvature.results import Stability
 from thalweg.engine.recipe import Recipe
 from thalweg.engine.result import Overflow
 from thalweg.runs.explanations import Remedy
@@ -41,6 +42,7 @@ def evidence_of(rerun: Rerun, baseline: Baseline, found: Findings) -> Iterator[s
     layers = [*found.layers.items()][:_MOST_NAMED]
     if found.cause == "state":
         yield from _drift(rerun, baseline)
+        yield from _stability(found.stability)
         if moves := ", ".join(f"{name!r} by {_percent(share)}" for name, share in layers):
             yield f"Since step {found.earlier_step:,}, these layers' weights moved most: {moves}."
         return
@@ -85,6 +87,20 @@ def _drift(rerun: Rerun, baseline: Baseline) -> Iterator[str]:
         yield f"The rate rose from {before:.3g} to {highest:.3g} in the steps before."
     else:
         yield f"The rate was about {highest:.3g}."
+
+
+def _stability(found: Stability | None) -> Iterator[str]:
+    if found is None:
+        return
+    if 0 < found.critical_rate < math.inf and not math.isnan(found.lr):
+        yield f"In that state, an update raises the loss from a rate of {found.critical_rate:.3g}."
+    if math.isfinite(found.preconditioned_sharpness) and math.isfinite(found.edge):
+        yield (
+            f"The preconditioned sharpness is {found.preconditioned_sharpness:.4g}, and the edge "
+            f"of stability {found.edge:.4g}."
+        )
+    if math.isfinite(found.noise_scale):
+        yield f"The gradient noise scale is {found.noise_scale:.3g}."
 
 
 def _change(remedy: Remedy, recipe: Recipe) -> str:
