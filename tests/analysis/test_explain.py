@@ -96,7 +96,7 @@ def test_several_samples_come_worst_first_also_in_a_large_batch(batch_size):
 
 def test_a_sample_that_comes_back_is_passed_over_in_each_epoch():
     train = loader(300.0, shuffle=True)
-    run, found = explained(train, recipe(steps=240))
+    _, found = explained(train, recipe(steps=240))
 
     assert (found.cause, found.samples, len(found.remedy.skip_steps)) == ("data", [BAD_SAMPLE], 3)
     assert not bad_steps(fit(train, found.remedy))

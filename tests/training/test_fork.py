@@ -157,7 +157,7 @@ def test_a_fork_resumes_and_is_skipped_after_its_parent_is_deleted(stop):
 
 
 def test_a_fork_with_frozen_weights_has_its_own_copy_of_them():
-    job = {"model": frozen_job.model, "loss": frozen_job.LOSS, "train": frozen_job.TRAIN}
+    job = {"model": frozen_job.net, "loss": frozen_job.LOSS, "train": frozen_job.TRAIN}
     parent = fit(**job, recipe=RECIPE)
     fork, initial = fit(**job, recipe=LOWER, fork=(parent, 7)), tw.load(parent.snapshots[0])
     shutil.rmtree(parent.path)
