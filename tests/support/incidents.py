@@ -42,7 +42,8 @@ def burst(update):
 
 
 def fit(train=None, own=None, model=net, loss=loss, **options):
-    return tw.fit(model, loss, train or loader(), own or recipe(), progress=False, **options)
+    train = loader() if train is None else train
+    return tw.fit(model, loss, train, own or recipe(), progress=False, **options)
 
 
 class Counted:

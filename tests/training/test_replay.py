@@ -120,7 +120,8 @@ def test_a_returned_run_remembers_its_recipe_validation_and_callbacks(name):
         {"optimizer": torch.optim.RMSprop, "optimizer_args": {"alpha": 0.9}},
         {"groups": [tw.Group("0.*", optimizer="sgd", start=2)], "clip": tw.Clip(1, by="value")},
         {"schedule": tw.optim.WarmupCosine(peak=0.1, warmup_steps=2, decay_steps=9)},
-        {"precision": "O2", "spike_guard": True, "boost": "O1", "lars": True, "skip_steps": [2]},
+        {"precision": "O2", "spike_guard": True, "lars": True, "skip_steps": [2]},
+        FEATURES["freezing"],
     ],
 )
 def test_an_opened_run_needs_no_recipe_that_is_plain(settings):
