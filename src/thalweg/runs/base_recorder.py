@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import nn
 
-from thalweg.core import tensor_files
 from thalweg.runs.constant_tensors import UnchangedTensors, presumed_constant, referable_tensors
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.snapshots import snapshot_of
@@ -60,5 +59,4 @@ class BaseRecorder:
             self._writer.wait()
             base = self._directory.base
             base.add(unchanged.values())
-            for path in self._directory.snapshots.paths().values():
-                tensor_files.save(base.refer(references.load(path)), path, tied_once=True)
+            self._directory.snapshots.rewrite(lambda path: base.refer(references.load(path)))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from thalweg.core import tensor_files
 from thalweg.core.tensor_files import map_distinct
+from thalweg.runs.checksums import Checksums
 from thalweg.runs.content_index import ContentIndex, OwnRows
 from thalweg.weights.entries import OnDisk, entries_in, version_of
 from thalweg.weights.references import BASE, MODEL, by_digest, digest_of, lacking
@@ -23,8 +24,9 @@ class BaseWeights:
     Once those are written, it is pruned to what they lack. Changing it needs the run's lock.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, checksums: Checksums | None = None) -> None:
         self.path, self._folder = folder / BASE, folder
+        self._checksums = checksums or Checksums(folder)
         self._indices: dict[OwnRows | None, tuple[object, ContentIndex]] = {}
 
     def refer(self, state: Any, own_rows: OwnRows | None = None) -> Any:
@@ -55,9 +57,10 @@ class BaseWeights:
         stored = by_digest(self.path)
         needed = self._referred() - by_digest(self._folder / MODEL).keys()
         if not needed:
+            self._checksums.drop([self.path])
             self.path.unlink()
         elif needed < stored.keys():  # a damaged file stays as it is
-            tensor_files.save(_read(stored, needed), self.path)
+            self._save(_read(stored, needed))
 
     def damage(self, paths: Iterable[Path] | None = None) -> str | None:
         """Name the first of these files, or of all, that refers to a tensor which is lost."""
@@ -77,7 +80,12 @@ class BaseWeights:
 
     def _add(self, tensors: Mapping[str, Tensor]) -> None:
         if tensors and not tensors.keys() <= (stored := by_digest(self.path)).keys():
-            tensor_files.save(_read(stored, stored) | dict(tensors), self.path)
+            self._save(_read(stored, stored) | dict(tensors))
+
+    def _save(self, tensors: Mapping[str, Tensor]) -> None:
+        # This hides no damage, since a damaged tensor no longer has the digest that is referred to.
+        self._checksums.drop([self.path])
+        tensor_files.save(tensors, self.path)
 
     def _referring(self) -> Iterator[Path]:
         return (path for pattern in _REFERRING for path in sorted(self._folder.glob(pattern)))

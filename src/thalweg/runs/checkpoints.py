@@ -14,6 +14,7 @@ from thalweg.core.batches import map_leaves
 from thalweg.core.notices import warn
 from thalweg.parallel.context import ALONE, DistContext
 from thalweg.parallel.rank_zero import picklable
+from thalweg.runs import checked_json
 from thalweg.runs.base_weights import BaseWeights
 from thalweg.runs.sharded_rows import assembled
 from thalweg.weights import references
@@ -64,7 +65,7 @@ class Checkpoints:
                 if isinstance(outcome, BaseException):
                     raise outcome
             checksums = {name: sha for theirs in everyone for name, sha in theirs.items()}
-            files.write_text(folder / _MANIFEST, json.dumps({"sha256": checksums}, indent=2))
+            checked_json.write(folder / _MANIFEST, {"sha256": checksums})
         self.keep(_KEPT)
 
     def load(self) -> dict[str, Any] | None:
@@ -115,6 +116,10 @@ class Checkpoints:
             return f"{folder / _MANIFEST} is missing or unreadable"
         problems = (file_damage(folder / name, checksum) for name, checksum in checksums.items())
         return next(filter(None, problems), None) or self.base.damage(folder / n for n in checksums)
+
+    def manifest_damage(self, step: int) -> str | None:
+        """Hold the manifest to its own checksum. A resume needs only the files to match it."""
+        return checked_json.damage(self._path(step) / _MANIFEST)
 
     def keep(self, count: int) -> None:
         """Drop all but the newest `count`."""

@@ -14,6 +14,7 @@ from thalweg.core.objective import note_step
 from thalweg.runs import identity
 from thalweg.runs.base_weights import BaseWeights
 from thalweg.runs.checkpoints import Checkpoints, file_damage
+from thalweg.runs.checksums import Checksums
 from thalweg.runs.record import FILE, Record
 from thalweg.runs.snapshots import SnapshotFiles
 from thalweg.weights.references import MODEL
@@ -32,9 +33,10 @@ class RunDirectory:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.base = BaseWeights(path)
+        self.checksums = Checksums(path)
+        self.base = BaseWeights(path, self.checksums)
         self.checkpoints = Checkpoints(path / "checkpoints", self.base)
-        self.snapshots = SnapshotFiles(path / "snapshots")
+        self.snapshots = SnapshotFiles(path / "snapshots", self.checksums)
         self.metrics = path / "metrics.jsonl"
         self.digests = path / "digests.bin"
         self.inputs = path / "inputs.jsonl"

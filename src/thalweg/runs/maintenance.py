@@ -6,6 +6,7 @@ from pathlib import Path
 
 from thalweg.core import files, tensor_files
 from thalweg.core.checks import known_name
+from thalweg.runs import checked_json, checksums
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.inputs import Inputs
 from thalweg.runs.layers import load_layer_stats
@@ -22,20 +23,10 @@ class StillNeededError(ValueError):
 
 def damage(folder: Path) -> list[str]:
     """Name each of the run's files that is damaged or missing. Nothing is written or locked."""
-    directory, problems, record = RunDirectory(folder), [], None
-    try:
-        record = _record(folder)
-    except (OSError, ValueError) as error:
-        problems.append(str(error))
-    finished = record if record and record.status == "finished" else None
-    checks = _weights(directory, finished), _checkpoints(directory), _snapshots(directory)
-    others = _base(directory), _side_files(directory), _metrics(directory.metrics, finished)
-    for check in (*checks, *others, _evidence(directory, finished)):
-        try:
-            problems += check
-        except (OSError, ValueError) as error:
-            problems.append(str(error))
-    return list(dict.fromkeys(problems))
+    before = checked_json.read(folder / FILE)
+    problems = _damage(folder)
+    # A run that has started or finished meanwhile was held to a record that is no longer its own.
+    return _damage(folder) if problems and checked_json.read(folder / FILE) != before else problems
 
 
 def clean(folder: Path, kinds: Sequence[str], *, force: bool = False) -> int:
@@ -54,20 +45,45 @@ def clean(folder: Path, kinds: Sequence[str], *, force: bool = False) -> int:
             raise StillNeededError("It is unfinished, and would have to start over.")
         if not force and (problem := directory.weights_damage(record)):
             raise StillNeededError(f"{problem}, and only a checkpoint can restore it.")
-        before = sum(map(size_of, [*targets, directory.base.path]))
+        changing = [*targets, directory.base.path, directory.checksums.path]
+        before = sum(map(size_of, changing))
+        if directory.snapshots.folder in targets:
+            directory.snapshots.forget()
         for path in filter(Path.exists, targets):
             # A link leads to scratch space, say, which may hold more than this run.
             own = [*path.glob("step-*"), *path.glob(NAMED)]
             for entry in own if path.is_symlink() else [path]:
                 files.remove(entry)
         directory.base.prune()
+        if record.status == "finished":
+            directory.checksums.add([directory.base.path])
+            directory.checksums.save()
         files.remove_partial(folder)
-    return before - sum(map(size_of, [*targets, directory.base.path]))
+    return before - sum(map(size_of, changing))
 
 
 def size_of(path: Path) -> int:
     """Return the bytes of a file, or of the files under a folder."""
     return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+
+
+def _damage(folder: Path) -> list[str]:
+    directory, record = RunDirectory(folder), None
+    problems: list[str] = []
+    try:
+        record = _record(folder)
+        problems += filter(None, [checked_json.damage(folder / FILE)])
+    except (OSError, ValueError) as error:
+        problems.append(str(error))
+    finished = record if record and record.status == "finished" else None
+    checks = _weights(directory, finished), _checkpoints(directory), _snapshots(directory)
+    others = _base(directory), _side_files(directory), _metrics(directory.metrics, finished)
+    for check in (*checks, *others, _evidence(directory, finished), _listed(directory, problems)):
+        try:
+            problems += check
+        except (OSError, ValueError) as error:
+            problems.append(str(error))
+    return list(dict.fromkeys(problems))
 
 
 def _record(folder: Path) -> Record:
@@ -76,19 +92,30 @@ def _record(folder: Path) -> Record:
     return record
 
 
+def _listed(directory: RunDirectory, known: Sequence[str]) -> Iterator[str]:
+    """Yield the files that fail their checksums, unless a `known` problem says as much."""
+    for path, problem in checksums.damaged_files(directory.path).items():
+        # A base counts as lost only if a file needs it, which its own check finds out.
+        if path == directory.base.path and (not path.exists() or directory.base.damage()):
+            continue
+        if not any(other.startswith(f"{path} is ") for other in known):
+            yield problem
+
+
 def _weights(directory: RunDirectory, finished: Record | None) -> Iterator[str]:
     if finished and (problem := directory.weights_damage(finished)):
         yield problem
 
 
 def _checkpoints(directory: RunDirectory) -> Iterator[str]:
-    for step in directory.checkpoints.steps():
+    checkpoints = directory.checkpoints
+    for step in checkpoints.steps():
         # A run that is training drops its old checkpoints, which is no damage.
         try:
-            problem = directory.checkpoints.damage(step)
+            problem = checkpoints.manifest_damage(step) or checkpoints.damage(step)
         except OSError as error:
             problem = str(error)
-        if problem and step in directory.checkpoints.steps():
+        if problem and step in checkpoints.steps():
             yield problem
 
 

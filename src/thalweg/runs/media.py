@@ -60,6 +60,12 @@ class MediaFiles:
                     found[str(json.loads((folder / _NAME).read_bytes()))] = steps
         return dict(sorted(found.items()))
 
+    def all_files(self) -> list[Path]:
+        """Return each text and image, and the file with each folder's name."""
+        folders = self._folders()
+        names = filter(_is_own, (folder / _NAME for folder in folders))
+        return [*names, *(path for folder in folders for _, path in _steps(folder))]
+
     def _folders(self) -> list[Path]:
         return [path for path in self.path.glob("[!.]*") if _is_own(path) and path.is_dir()]
 

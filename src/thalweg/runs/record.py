@@ -17,8 +17,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from thalweg.core import files, models
+from thalweg.core import models
 from thalweg.core.checks import too_new
+from thalweg.runs import checked_json, checksums
 from thalweg.runs.evidence import Evidence, Verification
 
 T = TypeVar("T")
@@ -84,10 +85,12 @@ class Record:
         """When training last started, as text that sorts; empty if it has not."""
         return str(self.starts[-1]["time"]) if self.starts else ""
 
-    def write(self, folder: Path) -> None:
-        """Replace the folder's `run.json` atomically."""
+    def write(self, folder: Path, *, has_checksums: bool = False) -> None:
+        """Replace the folder's `run.json` atomically. A run that has checksums keeps that flag."""
         content = {"format": FORMAT} | plain(dataclasses.asdict(self))
-        files.write_text(folder / FILE, json.dumps(content, indent=2) + "\n")
+        content[checksums.FLAG] = has_checksums or checksums.has_checksums(folder)
+        was_damaged = (path := folder / FILE).exists() and checked_json.damage(path) is not None
+        checked_json.write(path, content, was_damaged=was_damaged)
 
     @classmethod
     def read(cls, folder: Path) -> "Record":

@@ -1,7 +1,7 @@
 """Weights along the run, bounded in number and in bytes, for drawing its path."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from thalweg.core.checks import check_int, too_new
 from thalweg.core.notices import logger, warn
 from thalweg.core.units import format_bytes, parse_bytes
 from thalweg.runs.checkpoints import step_path, stored_steps
+from thalweg.runs.checksums import Checksums
 from thalweg.runs.spacing import Spacing
 
 FEWEST = 3  # points that span a plane
@@ -128,8 +129,8 @@ class SnapshotPlan:
 class SnapshotFiles:
     """The files `step-00000120.safetensors`: parameters and buffers, a tied one once."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, checksums: Checksums) -> None:
+        self.folder, self._checksums = folder, checksums
 
     def paths(self) -> dict[int, Path]:
         """Return the stored snapshots by step, ascending."""
@@ -162,24 +163,51 @@ class SnapshotFiles:
     def protect(self, named: Collection[int]) -> None:
         """Record the steps that `named` will return."""
         content = {"format": _FORMAT, "steps": sorted(named)}
-        files.write_text(self.folder / NAMED, json.dumps(content))
+        self._checksums.release([path := self.folder / NAMED])
+        files.write_text(path, json.dumps(content))
+        self._checksums.add([path])
 
     def save(
         self, step: int, even: Spacing, named: Collection[int], weights: Mapping[str, Any]
     ) -> None:
         """Store a snapshot, after making room for it among those that are not named."""
+        path, surplus = step_path(self.folder, step, _SUFFIX), []
         if step not in named:
             earlier = [s for s in stored_steps(self.folder, _SUFFIX) if s != step]
-            for dropped in even.surplus(earlier, step, pinned=named):
-                step_path(self.folder, dropped, _SUFFIX).unlink()
-        tensor_files.save(weights, step_path(self.folder, step, _SUFFIX), tied_once=True)
+            steps = even.surplus(earlier, step, pinned=named)
+            surplus = [step_path(self.folder, dropped, _SUFFIX) for dropped in steps]
+        self._checksums.drop([*surplus, path])
+        for dropped in surplus:
+            dropped.unlink()
+        self._write(weights, path)
+
+    def rewrite(self, convert: Callable[[Path], Mapping[str, Any]]) -> None:
+        """Replace each snapshot with what `convert` reads from it."""
+        self._checksums.release(paths := self.paths().values())
+        for path in paths:
+            self._write(convert(path), path)
 
     def truncate(self, last: int) -> None:
         """Drop the snapshots after step `last`, and what a killed write left."""
         files.remove_partial(self.folder)
-        for step, path in self.paths().items():
-            if step > last:
-                path.unlink()
+        later = [path for step, path in self.paths().items() if step > last]
+        # Also those that are missing, since the run makes their steps again.
+        listed = (path for path in self._listed() if path.name != NAMED)
+        self._checksums.drop(p for p in listed if int(p.stem.removeprefix("step-")) > last)
+        for path in later:
+            path.unlink()
+
+    def forget(self) -> None:
+        """Drop the checksums of all files here, which are about to be deleted."""
+        self._checksums.drop(self._listed())
+        self._checksums.save()
+
+    def _listed(self) -> list[Path]:
+        return [path for path in self._checksums.paths() if path.parent == self.folder]
+
+    def _write(self, weights: Mapping[str, Any], path: Path) -> None:
+        tensor_files.save(weights, path, tied_once=True)
+        self._checksums.add([path])
 
 
 def snapshot_of(model: nn.Module) -> Mapping[str, Tensor]:

@@ -127,7 +127,12 @@ class Claimant:
     def _store(self, finished: Record) -> None:
         if finished.evidence:
             self._inputs.add_all(self._job.accesses())
-            size = self._inputs.close(self._directory.inputs)
+            checksums, path = self._directory.checksums, self._directory.inputs
+            unlist = checksums.drop if self._inputs.is_blank else checksums.release
+            unlist([path])
+            size = self._inputs.close(path)
+            checksums.add([path])
+            checksums.save()
             finished.evidence = replace(finished.evidence, inputs_size=size)
         finished.write(self._directory.path)
 

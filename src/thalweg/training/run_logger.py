@@ -10,7 +10,7 @@ from thalweg.core import files
 from thalweg.core.notices import logger, warn
 from thalweg.engine.result import StepResult
 from thalweg.parallel import devices
-from thalweg.runs import identity
+from thalweg.runs import checksum_recorder, identity
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.inputs import HASHING_SECONDS
 from thalweg.runs.media import MediaFiles
@@ -56,6 +56,8 @@ class RunLogger:
         self.note_nondeterminism()
 
         directory.mark_report_outdated()
+        keeps_inputs = not claimed.inputs.is_blank
+        checksum_recorder.before_cutting_back(directory, step, keeps_inputs=keeps_inputs)
         files.remove_partial(directory.path)
         directory.checkpoints.truncate(step)
         self._metrics = MetricsWriter(directory.metrics, at.metrics_size)
@@ -65,6 +67,7 @@ class RunLogger:
         self.throughput = ThroughputRecorder(directory.path, step, job.device)
         self._inputs = claimed.inputs
         self._inputs.save(directory.inputs)
+        checksum_recorder.after_cutting_back(directory, record, step)
 
     def log_step(self, result: StepResult) -> None:
         """Append the row and the digests of the step that the loop has just made."""
@@ -120,6 +123,7 @@ class RunLogger:
         size = self._inputs.close(directory.inputs, patience)
         if record.evidence:
             record.evidence = replace(record.evidence, steps=job.engine.steps, inputs_size=size)
+        checksum_recorder.close(directory, is_finished=True)
         record.status = "finished"
         record.write(directory.path)
         directory.checkpoints.keep(1)
@@ -134,6 +138,7 @@ class RunLogger:
         if record.evidence:
             record.evidence = replace(record.evidence, hooks_at_stop=hook_digests(self._job))
         record.write(self._directory.path)
+        self._directory.checksums.release([self._directory.inputs])  # if `finish` has listed it
         self._inputs.close(self._directory.inputs)
 
     def note_nondeterminism(self) -> None:

@@ -5,11 +5,11 @@ from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-from thalweg.core import files
 from thalweg.core.notices import logger
 from thalweg.data.batch_source import Watch
 from thalweg.engine.result import StepResult
 from thalweg.parallel.signals import DeferredSignals, StopRequested
+from thalweg.runs import checksum_recorder
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.inputs import Inputs
 from thalweg.runs.step_digests import digests_of
@@ -149,6 +149,7 @@ class Trainer:
                 if run_logger:
                     run_logger.stop(error)
                     self._observers.save()
+                    checksum_recorder.close(self._directory, is_finished=False)
             except (OSError, RuntimeError) as second:  # a full disk or a lost GPU must not hide it
                 error.add_note(f"The run's status could not be stored either: {second}")
             raise
@@ -167,7 +168,6 @@ class Trainer:
 
 
 def _flush(directory: RunDirectory, observers: Observers, inputs: Inputs) -> None:
-    files.sync(directory.metrics)
-    files.sync(directory.digests)
+    checksum_recorder.flush(directory)
     inputs.save(directory.inputs)
     observers.save()
