@@ -184,6 +184,13 @@ def test_clean_drops_only_what_is_asked_and_keeps_results(here, runs):
         assert any(name.startswith(kind) for name in expected)
         here("clean", "runs", f"--{kind}")
         expected = {name: data for name, data in expected.items() if not name.startswith(kind)}
+        if kind == "snapshots":
+            before, expected["checksums.json"] = (
+                json.loads(expected["checksums.json"])["files"],
+                (runs["quick"] / "checksums.json").read_bytes(),
+            )
+            kept = {name: entry for name, entry in before.items() if not name.startswith(kind)}
+            assert json.loads(expected["checksums.json"])["files"] == kept
     assert contents(runs["quick"]) == expected
     assert contents(runs["crashed"]) == unfinished
     here("verify")

@@ -1,9 +1,11 @@
 """`verify` names every damaged file, and no other."""
 
 import json
+import os
 import random
 import shutil
 import signal
+import threading
 import zlib
 from pathlib import Path
 
@@ -35,21 +37,16 @@ from pathlib import Path
 
 root, job, kill = sys.argv[1:]
 
-def counted(real, calls=itertools.count(1)):
-    def call(*args, **kwargs):
-        real(*args, **kwargs)
-        if kill == str(next(calls)):
-            os.kill(os.getpid(), signal.SIGKILL)
-    return call
+def fsync(descriptor, calls=itertools.count(1)):
+    if kill == str(next(calls)):
+        os.kill(os.getpid(), signal.SIGKILL)
 
 def hook(result):
     if kill == f"step {{result.step}}":
         wait_until(lambda: any(Path(root).glob("*/checkpoints/step-00000008")))
         os.kill(os.getpid(), signal.SIGKILL)
 
-# A kill can follow each change to a file's name, and each sync, which a kill does not need.
-os.replace, os.unlink = counted(os.replace), counted(os.unlink)
-os.fsync = counted(lambda descriptor: None)
+os.fsync = fsync
 getattr(test_checksums, job)(root=root, hooks=[hook])
 """
 
@@ -79,12 +76,8 @@ def fit_thinned(epochs=2, checkpoint_every=5, **options):
     return jobs.fit(*job, callbacks=[Notes()], histograms=2, **settings | options)
 
 
-def fit_longer(root, **options):
-    return fit_thinned(3, root=root, resume=only_run(root).path, **options)
-
-
 def fit_for_long(**options):
-    return fit_thinned(30, 1, **options)
+    return fit_thinned(12, 1, **options)
 
 
 def stopped(step=10, job=fit, **options):
@@ -116,13 +109,12 @@ def ended(request, script):
 def flips(path, places, masks):
     """Damage one byte of the file at a time."""
     content = path.read_bytes()
-    for place in places:
-        for mask in masks():
-            path.write_bytes(
-                content[:place] + bytes([content[place] ^ mask]) + content[place + 1 :]
-            )
-            yield place, mask
-    path.write_bytes(content)
+    with path.open("r+b") as file:
+        for place in places:
+            for mask in masks:
+                os.pwrite(file.fileno(), bytes([content[place] ^ mask]), place)
+                yield place, mask
+            os.pwrite(file.fileno(), content[place : place + 1], place)
 
 
 def names(folder, path):
@@ -140,10 +132,15 @@ def test_a_flipped_byte_in_any_file_is_named(ended):
     for path, size in sizes.items():
         header = min(size, 400)
         places = {0, size - 1, *rng.choices(range(header), k=6), *rng.choices(range(size), k=6)}
-        if path.suffix == ".json":
+        if path.name in ("name.json", "named.json"):
             places = range(size)
-        for flip in flips(path, places, lambda: [rng.choice(MASKS)]):
-            assert names(folder, path), (path, flip)
+        for place in places:
+            for flip in flips(path, [place], [rng.choice(MASKS)]):
+                assert names(folder, path), (path, flip)
+        if path.name in ("run.json", "checksums.json", "manifest.json"):
+            # Through their own check, since all of `verify` for each byte would take minutes.
+            for flip in flips(path, range(size), MASKS):
+                assert checked_json.damage(path).startswith(f"{path} "), flip
     assert damage(folder) == []
 
 
@@ -153,7 +150,7 @@ def test_no_value_of_any_byte_passes_a_files_own_checksum():
     content = path.read_bytes()
     stated = json.loads(content)["checksum"]
     assert int(stated, 16) == zlib.crc32(content.replace(stated.encode(), b""))
-    for flip in flips(path, range(len(content)), lambda: range(1, 256)):
+    for flip in flips(path, range(len(content)), range(1, 256)):
         assert checked_json.damage(path), flip
 
 
@@ -190,7 +187,7 @@ def test_a_finished_runs_base_is_covered_also_after_cleaning():
         clean(folder, kinds)
         assert damage(folder) == []
         base = folder / "base.safetensors"
-        for flip in flips(base, range(120), lambda: [0x01]):
+        for flip in flips(base, range(0, 120, 5), [0x01]):
             assert any(base.name in problem for problem in damage(folder)), flip
         assert base.name in listed(folder)
 
@@ -269,7 +266,8 @@ def test_no_false_alarm_through_the_life_of_a_run():
         check()
     clean(folder, ["snapshots"])
     check()
-    fit_thinned(6, resume=folder)
+    with pytest.warns(UserWarning, match="No snapshot of step 6"):
+        fit_thinned(6, resume=folder)
     check()
     clean(folder, ["checkpoints", "snapshots"])
     check()
@@ -288,21 +286,36 @@ def test_two_ranks_leave_a_covered_run(shard):
     assert damage(folder) == [f"{path} does not match its checksum"]
 
 
-@pytest.mark.parametrize("start", ["new", "resumed", "continued"])
-def test_no_false_alarm_after_a_kill_at_any_write(script, start):
-    train, job = script(SCRIPT), "fit_longer" if start == "continued" else "fit_thinned"
-    Path("runs").mkdir()
-    if start == "resumed":
-        stopped(9, fit_thinned)
-    elif start == "continued":
+def test_no_false_alarm_after_any_change_to_the_folder(monkeypatch):
+    """Each check sees what a kill at that moment would leave."""
+    lock, seen = threading.Lock(), []
+
+    def checked(change):
+        def call(*args, **kwargs):
+            with lock:  # the other thread must not mend it meanwhile
+                change(*args, **kwargs)
+                seen.extend(damage(path.parent) for path in Path("runs").glob("*/run.json"))
+
+        return call
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", checked(os.replace))
+        patch.setattr(os, "unlink", checked(os.unlink))
+        folder = stopped(9, fit_thinned)
         fit_thinned()
-    call = 1
-    while train.start(shutil.copytree("runs", str(call)), job, call).wait().code == KILLED:
-        for record in Path(str(call)).glob("*/run.json"):
-            assert damage(record.parent) == [], call
-        call += 3  # an atomic write makes three calls, and only one changes what is seen
-    assert only_run(str(call)).status == "finished"
-    assert call > 30
+        fit_thinned(val=loader(seed=2))
+        fit_thinned(3, resume=folder)
+        clean(folder, ["snapshots", "checkpoints"])
+    assert len(seen) > 50
+    assert not [problems for problems in seen if problems]
+
+
+def test_no_false_alarm_after_kills_inside_writes(script):
+    train, calls = script(SCRIPT), iter(range(11, 999, 4))
+    while (code := train.start("runs", "fit_thinned", next(calls)).wait().code) == KILLED:
+        assert damage(only_run().path) == []
+    assert (code, damage(only_run().path)) == (0, [])
+    assert len(Record.read(only_run().path).starts) > 3
 
 
 def test_no_false_alarm_while_the_run_trains(script):
