@@ -154,6 +154,13 @@ def test_no_value_of_any_byte_passes_a_files_own_checksum():
         assert checked_json.damage(path), flip
 
 
+def test_a_damaged_dtype_of_an_array_is_named():
+    path = fit().path / "layers.safetensors"
+    start = path.read_bytes().index(b"<f4")
+    for flip in flips(path, range(start, start + 3), [1 << bit for bit in range(8)]):
+        assert names(path.parent, path), flip
+
+
 def test_each_missing_snapshot_is_named(ended):
     folder, _ = ended
     snapshots = sorted((folder / "snapshots").iterdir())

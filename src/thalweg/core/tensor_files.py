@@ -159,6 +159,13 @@ def _reading(path: Path) -> Iterator[None]:
         raise DamagedFileError(message) from error
 
 
+def _array_dtype(description: Any) -> np.dtype[Any]:
+    try:
+        return descr_to_dtype(description)
+    except (TypeError, SyntaxError) as error:  # NumPy parses a text with a comma as Python
+        raise ValueError(f"{description!r} is no dtype") from error
+
+
 def _parsed(structure: str, path: Path) -> tuple[Any, list[Reference]]:
     """Return the root of a file's structure, and its references."""
     with _reading(path):
@@ -279,7 +286,7 @@ class _Decoder:
                 return torch.view_as_complex(self.decode(pairs))
             case {"array": name, "layout": layout} | {"scalar": name, "layout": layout}:
                 description, shape = self.decode(layout)
-                if (dtype := descr_to_dtype(description)).hasobject:
+                if (dtype := _array_dtype(description)).hasobject:
                     raise ValueError("it holds an array of pointers")
                 array = np.ndarray(shape, dtype, bytearray(self._stored[name].numpy()))
                 return array if "array" in node else array[()]
