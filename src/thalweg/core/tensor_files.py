@@ -159,11 +159,13 @@ def _reading(path: Path) -> Iterator[None]:
         raise DamagedFileError(message) from error
 
 
-def _array_dtype(description: Any) -> np.dtype[Any]:
+def _array(shape: Any, description: Any, content: Tensor) -> np.ndarray[Any, Any]:
     try:
-        return descr_to_dtype(description)
-    except (TypeError, SyntaxError) as error:  # NumPy parses a text with a comma as Python
-        raise ValueError(f"{description!r} is no dtype") from error
+        if (dtype := descr_to_dtype(description)).hasobject:
+            raise ValueError("it holds an array of pointers")
+        return np.ndarray(shape, dtype, bytearray(content.numpy()))
+    except (TypeError, SyntaxError) as error:  # NumPy parses a dtype with a comma as Python
+        raise ValueError(f"no array has dtype {description!r} and shape {shape}") from error
 
 
 def _parsed(structure: str, path: Path) -> tuple[Any, list[Reference]]:
@@ -286,9 +288,7 @@ class _Decoder:
                 return torch.view_as_complex(self.decode(pairs))
             case {"array": name, "layout": layout} | {"scalar": name, "layout": layout}:
                 description, shape = self.decode(layout)
-                if (dtype := _array_dtype(description)).hasobject:
-                    raise ValueError("it holds an array of pointers")
-                array = np.ndarray(shape, dtype, bytearray(self._stored[name].numpy()))
+                array = _array(shape, description, self._stored[name])
                 return array if "array" in node else array[()]
             case {"float": text}:
                 return float(text)
