@@ -228,6 +228,14 @@ def test_the_first_and_the_last_steps_can_be_explained(sample):
     assert (found.step, found.cause, found.samples) == (sample // 8 + 1, "data", [sample])
 
 
+@pytest.mark.parametrize("step", [30, 50, 53, 60])
+def test_a_fork_is_explained_wherever_it_has_started(step):
+    train = loader(300.0)
+    fork = fit(train, recipe(lr=0.005), fork=(fit(train), step))
+    found = tw.explain(fork, net, loss, train)
+    assert (found.step, found.cause, found.samples) == (BAD_STEP, "data", [BAD_SAMPLE])
+
+
 def test_a_healthy_run_or_step_has_nothing_to_explain():
     with pytest.raises(ValueError, match="no spike and no non-finite step"):
         explained(loader())

@@ -19,7 +19,7 @@ from torch import nn
 import thalweg as tw
 from thalweg.runs import maintenance
 from thalweg.runs.base_weights import BaseWeights
-from thalweg.runs.checkpoints import Checkpoints
+from thalweg.runs.checkpoints import CheckpointFiles
 from thalweg.runs.maintenance import size_of
 from thalweg.runs.record import Record
 from thalweg.runs.tied_copies import with_ties
@@ -213,7 +213,7 @@ def test_automatic_checkpoints_count_the_time_of_comparing_frozen_weights(monkey
     for module in checkpointer, checkpoint_schedule:
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock[0]))
     monkeypatch.setattr(BaseWeights, "refer", lambda *args: wait(1) or refer(*args))
-    monkeypatch.setattr(Checkpoints, "keep", lambda self, count: saved.append(self.steps()[-1]))
+    monkeypatch.setattr(CheckpointFiles, "keep", lambda self, count: saved.append(self.steps()[-1]))
     fit(steps=30, checkpoint_every="auto", snapshots=0, hooks=[lambda result: wait(3)])
     assert 2 <= len({*saved}) <= 4
 

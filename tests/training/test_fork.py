@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 import torch
 from support import frozen_job
-from support.jobs import Stop, assert_same_bits, fit, loader, loss, mlp, noisy_net, stop_at
+from support.jobs import (
+    Stop,
+    assert_same_bits,
+    fit,
+    flip_bit,
+    loader,
+    loss,
+    mlp,
+    noisy_net,
+    stop_at,
+)
 from support.ranks import on_ranks
 from support.real_jobs import CASES
 
@@ -252,6 +262,14 @@ def test_a_fork_that_cannot_start_leaves_nothing(options, step, message):
     assert list(Path("runs").iterdir()) == [Path("runs") / parent.id]
 
 
+def test_a_parents_damaged_snapshot_is_named_and_not_copied():
+    parent = fit(recipe=RECIPE)
+    flip_bit(parent.snapshots[3])
+    with pytest.warns(UserWarning, match="so the fork lacks that snapshot"):
+        fork = fit(recipe=LOWER, fork=(parent, 7))
+    assert parent.snapshots.keys() - fork.snapshots.keys() == {3}
+
+
 def test_a_run_alone_is_no_fork_and_a_cleaned_one_says_what_is_left():
     parent = fit(recipe=RECIPE)
     with pytest.raises(TypeError, match=r"fork=\(run, 100\)"):
@@ -288,6 +306,7 @@ def test_a_fork_that_is_killed_while_it_starts_ends_with_the_same_bits(script):
         resumed = fit(**job)
         assert_same_run(resumed, unbroken)
         assert (damage(resumed.path), resumed.id) == ([], unbroken.id)
+        assert not any(Path("runs").glob(".fork-*/checkpoints/step-*"))
         shutil.rmtree("runs")
 
 

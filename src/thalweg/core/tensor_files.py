@@ -159,6 +159,15 @@ def _reading(path: Path) -> Iterator[None]:
         raise DamagedFileError(message) from error
 
 
+def _array(shape: Any, description: Any, content: Tensor) -> np.ndarray[Any, Any]:
+    try:
+        if (dtype := descr_to_dtype(description)).hasobject:
+            raise ValueError("it holds an array of pointers")
+        return np.ndarray(shape, dtype, bytearray(content.numpy()))
+    except (TypeError, SyntaxError) as error:  # NumPy parses a dtype with a comma as Python
+        raise ValueError(f"no array has dtype {description!r} and shape {shape}") from error
+
+
 def _parsed(structure: str, path: Path) -> tuple[Any, list[Reference]]:
     """Return the root of a file's structure, and its references."""
     with _reading(path):
@@ -279,9 +288,7 @@ class _Decoder:
                 return torch.view_as_complex(self.decode(pairs))
             case {"array": name, "layout": layout} | {"scalar": name, "layout": layout}:
                 description, shape = self.decode(layout)
-                if (dtype := descr_to_dtype(description)).hasobject:
-                    raise ValueError("it holds an array of pointers")
-                array = np.ndarray(shape, dtype, bytearray(self._stored[name].numpy()))
+                array = _array(shape, description, self._stored[name])
                 return array if "array" in node else array[()]
             case {"float": text}:
                 return float(text)

@@ -15,6 +15,7 @@ from thalweg.core.batches import map_leaves
 from thalweg.core.notices import warn
 from thalweg.parallel.context import ALONE, DistContext
 from thalweg.parallel.rank_zero import picklable
+from thalweg.runs import checked_json
 from thalweg.runs.base_weights import BaseWeights
 from thalweg.runs.sharded_rows import assembled
 from thalweg.weights import references
@@ -24,7 +25,7 @@ _STATE = "state.safetensors"
 _MANIFEST = "manifest.json"
 
 
-class Checkpoints:
+class CheckpointFiles:
     """The folders `step-00000120`, each with the weights, all other state and their checksums.
 
     Further ranks each add a file with what may differ from rank 0's. Sharded weights are
@@ -64,7 +65,7 @@ class Checkpoints:
                 if isinstance(outcome, BaseException):
                     raise outcome
             checksums = {name: sha for theirs in everyone for name, sha in theirs.items()}
-            files.write_text(folder / _MANIFEST, json.dumps({"sha256": checksums}, indent=2))
+            checked_json.write(folder / _MANIFEST, {"sha256": checksums})
 
     def load(self) -> dict[str, Any] | None:
         """Return the newest good checkpoint's state, or None if none was ever written."""
@@ -114,6 +115,10 @@ class Checkpoints:
             return f"{folder / _MANIFEST} is missing or unreadable"
         problems = (file_damage(folder / name, checksum) for name, checksum in checksums.items())
         return next(filter(None, problems), None) or self.base.damage(folder / n for n in checksums)
+
+    def manifest_damage(self, step: int) -> str | None:
+        """Hold the manifest to its own checksum. A resume needs only the files to match it."""
+        return checked_json.damage(self._path(step) / _MANIFEST)
 
     def size(self, step: int) -> int:
         """Return the bytes of a step's checkpoint."""

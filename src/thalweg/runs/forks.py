@@ -9,6 +9,8 @@ from xxhash import xxh3_64_hexdigest
 
 from thalweg.core import files, tensor_files
 from thalweg.core.checks import check_int
+from thalweg.core.notices import warn
+from thalweg.runs.checksums import damaged_files
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.media import MediaFiles
 from thalweg.runs.metrics import copy_rows, read_history
@@ -58,12 +60,17 @@ def copy_records(
     Args:
         is_validated: The state includes that step's validation, so the fork will not repeat it.
     """
+    damaged = damaged_files(parent.path)
+    for path in damaged.keys() & {parent.metrics, parent.digests, parent.samples, parent.layers}:
+        warn(f"{damaged[path]}, and the fork starts with a copy of it. Training is not affected.")
     copy_rows(parent.metrics, fork.metrics, step, with_last_validation=is_validated)
     for source in filter(Path.is_file, (parent.digests, parent.samples, parent.layers)):
         with files.atomic(fork.path / source.name) as temporary:
             shutil.copyfile(source, temporary)
     MediaFiles(fork.path).copy_from(MediaFiles(parent.path), step)
     for own, source in parent.snapshots.paths().items() if snapshots else ():
-        if own <= step:  # written anew, since it may refer to the parent's frozen weights
+        if own <= step and source in damaged:
+            warn(f"{damaged[source]}, so the fork lacks that snapshot.")
+        elif own <= step:  # written anew, since it may refer to the parent's frozen weights
             weights = fork.base.refer(references.load(source))
             tensor_files.save(weights, fork.snapshots.folder / source.name, tied_once=True)

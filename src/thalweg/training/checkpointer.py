@@ -7,7 +7,7 @@ from typing import Any
 
 from thalweg.engine.result import StepResult
 from thalweg.engine.state import Scope
-from thalweg.runs.checkpoints import Checkpoints
+from thalweg.runs.checkpoints import CheckpointFiles
 from thalweg.runs.constant_tensors import referable_tensors
 from thalweg.runs.retention import Retention
 from thalweg.runs.sharded_rows import ROWS_KEY
@@ -29,7 +29,7 @@ class Checkpointer:
     def __init__(
         self,
         job: Job,
-        checkpoints: Checkpoints,
+        checkpoints: CheckpointFiles,
         schedule: CheckpointSchedule,
         retention: Retention,
         writer: BackgroundWriter,

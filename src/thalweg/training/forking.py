@@ -1,6 +1,7 @@
 """Starting a run from the state that another had after some step."""
 
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -12,12 +13,12 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
-from thalweg.core import files
 from thalweg.core.notices import logger
 from thalweg.core.objective import Losses
 from thalweg.parallel.context import DistContext
+from thalweg.parallel.launch import launch
 from thalweg.runs import identity
-from thalweg.runs.checkpoints import Checkpoints
+from thalweg.runs.checkpoints import CheckpointFiles
 from thalweg.runs.constant_tensors import presumed_constant
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.forks import Fork, copy_records
@@ -49,6 +50,7 @@ _RESTARTED = {
     "spike_guard": ("", rf"{_OPTIMIZER}|recipe\.(spike_guard|ema|schedule)|callbacks.*"),
     "ema": ("", FROZEN),
 }
+_SCRATCH = ".fork-"
 _FIXED = r"batch_size|recipe\.(accumulate|boost\.less_bn.*)"
 
 
@@ -62,7 +64,7 @@ class Origin:
 
     parent: RunDirectory
     record: Record
-    checkpoints: Checkpoints
+    checkpoints: CheckpointFiles
     step: int
 
     def check(self, job: Job, described: Record) -> None:
@@ -102,6 +104,9 @@ class Origin:
             is_validated=loop.at.validated_step == self.step,
             snapshots=bool(snapshots.count if isinstance(snapshots, Snapshots) else snapshots),
         )
+        job.ranks.gather(None)  # all have loaded it
+        if job.ranks.is_rank_zero and self.checkpoints.folder.parent.name.startswith(_SCRATCH):
+            self.checkpoints.drop([self.step])
         job.rank_zero.run(copy)
         loop.at.metrics_size = job.rank_zero.run(lambda: directory.metrics.stat().st_size)
         return None
@@ -158,6 +163,8 @@ def origin_of(
         yield origin(recorded.directory.checkpoints)
         return
     with ExitStack() as stack:
+        make = partial(_scratch_folder, root, stack)
+        checkpoints = RunDirectory(launch(None, lambda ranks: ranks.on_rank_zero(make))).checkpoints
         theirs = {**arguments, **arguments_of(parent)}
         try:
             maker, recipe = maker_of(
@@ -174,7 +181,7 @@ def origin_of(
                 callbacks=theirs["callbacks"] if "callbacks[0]" in maker.record.fingerprint else (),
                 hooks=theirs["hooks"],
             )
-            scratch, checkpoints = given.launch(partial(_save_state, root))
+            given.launch(partial(_save_state, checkpoints))
         except (CodeInRecipeError, ReplayError) as error:
             steps = ", ".join(map(str, [0, *recorded.directory.checkpoints.steps()]))
             raise ReplayError(
@@ -183,23 +190,24 @@ def origin_of(
                 f"{str(error).partition(' To go on all the same')[0]}",
                 getattr(error, "step", None),
             ) from None
-        if scratch:
-            stack.callback(files.remove, scratch)
         yield origin(checkpoints)
 
 
-def _save_state(root: Path, given: RunJob, ranks: DistContext) -> tuple[Path | None, Checkpoints]:
-    """Store the state after the step in a new folder. Rank 0 gets its path, to remove it."""
+def _scratch_folder(root: Path, stack: ExitStack) -> Path:
+    """Make a folder that `stack` locks and removes, and remove those that killed forks have left."""
+    root.mkdir(parents=True, exist_ok=True)
+    for old in root.glob(f"{_SCRATCH}*/checkpoints"):
+        if RunDirectory(old.parent).is_abandoned():
+            shutil.rmtree(old.parent, ignore_errors=True)  # another fork may be at it too
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=root)))
+    stack.enter_context(RunDirectory(folder).locked())
+    return folder
 
-    def make_folder() -> Path:
-        root.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix=".fork-", dir=root))
 
+def _save_state(checkpoints: CheckpointFiles, given: RunJob, ranks: DistContext) -> None:
     with given.opened(ranks) as rerun:
-        job, step = rerun.job, given.step
-        rerun.go_to(step)
-        rerun.loop.at.seconds = given.recorded.value("seconds", step) or 0.0
-        checkpoints = RunDirectory(folder := ranks.on_rank_zero(make_folder)).checkpoints
-        checkpoints.save(step, state_to_store(job), ranks, sharded=bool(job.shards))
+        rerun.go_to(given.step)
+        rerun.loop.at.seconds = given.recorded.value("seconds", given.step) or 0.0
+        state, is_sharded = state_to_store(rerun.job), bool(rerun.job.shards)
+        checkpoints.save(given.step, state, ranks, sharded=is_sharded)
         ranks.broadcast(None)  # the others must not look for it before it is whole
-    return folder if ranks.is_rank_zero else None, checkpoints

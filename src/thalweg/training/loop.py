@@ -9,7 +9,7 @@ from typing import Any
 from thalweg.data.batch_source import Watch
 from thalweg.engine.result import StepResult
 from thalweg.engine.state import Attribute, Scope
-from thalweg.runs.checkpoints import Checkpoints
+from thalweg.runs.checkpoints import CheckpointFiles
 from thalweg.runs.step_digests import StepDigests
 from thalweg.training.job import Job
 from thalweg.training.position import Position
@@ -65,7 +65,9 @@ class Loop:
             return "validation no longer improves"
         return "a callback has asked for that" if self._job.callbacks.has_stopped else None
 
-    def load(self, checkpoints: Checkpoints, step: int, *, without: Collection[str] = ()) -> None:
+    def load(
+        self, checkpoints: CheckpointFiles, step: int, *, without: Collection[str] = ()
+    ) -> None:
         """Go to the state after this step, but leave the parts in `without` as they are."""
         job = self._job
         state = checkpoints.read(step, job.ranks, whole=not job.shards)

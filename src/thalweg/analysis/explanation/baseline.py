@@ -28,6 +28,7 @@ class Baseline:
         noise: How much it ordinarily differs from step to step.
         losses: The ordinary ones.
         drift: The first of the steps up to this one whose loss, gradient or rate stands out.
+        earliest: The step after which this job, on this hardware, has taken over.
     """
 
     step: int
@@ -37,11 +38,12 @@ class Baseline:
     noise: float
     losses: Floats
     drift: int
+    earliest: int
 
     @property
     def calm(self) -> int:
         """A step whose result is safely before the drift."""
-        return max(self.drift - 1 - _MARGIN, 0)
+        return max(self.drift - 1 - _MARGIN, self.earliest)
 
     def is_bad(self, value: float, level: float | None = None) -> bool:
         """Tell a rise that is a fair share of the recorded one, or a spike in its own right.
@@ -119,6 +121,7 @@ def baseline_of(run: RecordedRun, step: int) -> Baseline:
         noise=_noise(ordinary),
         losses=losses,
         drift=_drift(run, first, level + 2 * noise, 3 * _level(norms)),
+        earliest=max(s for s in (0, run.record.fork_step, *run.record.switches) if s < step),
     )
 
 

@@ -89,8 +89,8 @@ class Experiments:
     def _walk(self) -> tuple[dict[str, Any], dict[str, Any], StepResult]:
         """Return a healthy state and the bad one, and make the bad step again."""
         rerun, baseline, step = self._rerun, self._baseline, self._baseline.step
-        latest = min(baseline.calm, max(step - 1 - _DISTANCE, step // 2))
-        start = self._checkpoint_up_to(max(latest - _OTHERS, 0))
+        latest = min(baseline.calm, max(step - 1 - _DISTANCE, step // 2, baseline.earliest))
+        start = self._checkpoint_up_to(max(latest - _OTHERS, baseline.earliest))
         # A step must have matched before one may differ, or the job may just be another.
         rerun.forgiven = range(max(step - _FORGIVEN, min(start + 2, step)), rerun.recorded.last + 1)
         rerun.go_to(start)
