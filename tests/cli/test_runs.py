@@ -122,16 +122,18 @@ def test_a_wrong_flag_gets_one_plain_line(here):
 
 def test_diff_shows_only_what_differs(here):
     lines = here("diff", "quick", "huber").out.splitlines()
-    rows = {line.split()[0]: line.split()[1:] for line in lines[1:-1]}
+    rows = {line.split()[0]: line.split()[1:] for line in lines[1:-2]}
     assert set(rows) == {"name", "recipe.lr", "config.depth", "train/loss", "val/loss"}
     assert rows["recipe.lr"] == ["0.05", "0.01"]
-    assert lines[-1].endswith("differ in: loss.")
+    assert lines[-2].endswith("differ in: loss.")
+    assert lines[-1] == "They part at step 1, in the rate. It is 0.05 and 0.01."
     assert "the same" in here("diff", "quick", "quick").out
 
 
 def test_diff_does_not_take_another_depth_for_freezing(here):
     deep, flat = jobs.fit(), jobs.fit(lambda: torch.nn.Linear(6, 3))
-    assert here("diff", deep.id, flat.id).out.endswith("differ in: model, initial weights.\n")
+    *_, parts, _ = here("diff", deep.id, flat.id).out.splitlines()
+    assert parts.endswith("differ in: model, initial weights.")
 
 
 def test_a_name_has_to_fit_one_run(here, runs):

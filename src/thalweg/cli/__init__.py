@@ -97,7 +97,7 @@ def runs(
 
 @app.command
 def show(run: str, /, *, root: Path = ROOT, json: bool = False) -> None:
-    """Print a run's status, settings and results.
+    """Print a run's status, settings and results, and its parent and forks.
 
     Args:
         run: Its path, its id, or a part of its id.
@@ -111,7 +111,7 @@ def show(run: str, /, *, root: Path = ROOT, json: bool = False) -> None:
 
 @app.command
 def diff(first: str, second: str, /, *, root: Path = ROOT, group: bool = False) -> None:
-    """Print what differs between two runs: settings, code, data and results.
+    """Print what differs between two runs: settings, code, data, results and the first step.
 
     Args:
         first: A run's path, its id, or a part of its id.

@@ -5,8 +5,10 @@ from pathlib import Path
 
 from thalweg.cli import query, seed_tables
 from thalweg.cli.run_summary import (
+    FORK_FACTS,
     RunSummary,
     facts_of,
+    forks_of,
     metrics_of,
     settings_of,
     summarize,
@@ -17,7 +19,7 @@ from thalweg.cli.text import heading, print_json, print_line, print_table, spell
 from thalweg.core.notices import logger
 from thalweg.core.units import format_bytes
 from thalweg.runs.listing import is_main_result
-from thalweg.runs.part_names import differing_keys, worth_naming
+from thalweg.runs.part_names import FORK, differing_keys, worth_naming
 
 _FIGURES = 4
 
@@ -52,7 +54,8 @@ def list_runs(
         metrics = sorted({name for run in readable for name in metrics_of(run)})
         results = [*filter(is_main_result, metrics)]
         settings = differing_keys([settings_of(run) for run in readable])
-        columns = [*dict.fromkeys(["id", "status", "step", *settings, *results, *asked])]
+        origin = FORK_FACTS if any(run["parent"] for run in shown) else ()
+        columns = [*dict.fromkeys(["id", "status", "step", *origin, *settings, *results, *asked])]
         cells = [
             [spelled(row.get(name), _FIGURES if name in metrics else None) for name in columns]
             for row in rows
@@ -68,7 +71,7 @@ def list_runs(
 
 
 def show_run(folder: Path, *, as_json: bool) -> None:
-    """Print all that a run's record says."""
+    """Print all that a run's record says, and its forks in the same root."""
     run = _readable(folder)
     if as_json:
         print_json(run)
@@ -77,13 +80,14 @@ def show_run(folder: Path, *, as_json: bool) -> None:
     for section in (facts_of(run), settings_of(run), metrics_of(run), _throughput(run)):
         rows += [[name, spelled(value)] for name, value in section.items() if value is not None]
         rows += [["", ""]] if section else []
-    print_table(rows[:-1])
+    forks = [["fork", f"{name}, after step {step}"] for step, name in forks_of(folder)]
+    print_table(rows + forks if forks else rows[:-1])
 
 
 def diff_runs(first: Path, second: Path) -> None:
-    """Print the settings, the parts of the identity and the results that differ."""
+    """Print the settings, the parts of the identity and the results that differ, and since when."""
     runs = _readable(first), _readable(second)
-    facts = ("name", "status", "model", "parameters", "batch_size", "step")
+    facts = ("name", "status", "model", "parameters", "batch_size", "step", *FORK_FACTS)
     rows = []
     for sides in (
         [{name: run[name] for name in facts} | settings_of(run) for run in runs],
@@ -92,7 +96,7 @@ def diff_runs(first: Path, second: Path) -> None:
         rows += [[n, *(spelled(side.get(n)) for side in sides)] for n in differing_keys(sides)]
     parts = differing_keys([run["fingerprint"] for run in runs])
     parts = worth_naming(parts, (run["parameters"] for run in runs))
-    listed = [row[0] for row in rows if row[0] != "model"]
+    listed = [row[0] for row in rows if row[0] != "model"] + [FORK]
     parts = [part for part in parts if not any(f"{n}.".startswith(f"{part}.") for n in listed)]
     if rows:
         print_table([["", *(run["id"] for run in runs)], *rows])
@@ -100,6 +104,7 @@ def diff_runs(first: Path, second: Path) -> None:
         print_line(f"Their fingerprints differ in: {', '.join(parts)}.")
     if not rows and not parts:
         print_line("They have the same settings, fingerprint and results.")
+    print_line(_where_they_part(runs))
 
 
 def diff_groups(first: Path, second: Path) -> None:
@@ -113,6 +118,22 @@ def diff_groups(first: Path, second: Path) -> None:
     if sides[0] == sides[1]:
         raise ValueError("Both runs are in one group of seeds. To compare them, leave out --group.")
     seed_tables.print_difference(sides)
+
+
+def _where_they_part(runs: Sequence[RunSummary]) -> str:
+    from thalweg.runs.first_difference import first_difference  # which imports torch
+
+    if not (shared := min(run["step"] or 0 for run in runs)):
+        return "There is no step that both have made."
+    try:
+        found = first_difference(*(run["path"] for run in runs))
+    except (OSError, ValueError) as error:
+        return f"Their steps cannot be compared: {error}"
+    return (
+        str(found)
+        if found
+        else f"Their steps are the same up to {shared:,}, the last that both have made."
+    )
 
 
 def _throughput(run: RunSummary) -> dict[str, str]:

@@ -13,6 +13,8 @@ from thalweg.runs.throughput import overall, read_throughput
 
 RunSummary = dict[str, Any]
 
+FORK_FACTS = ("parent", "fork_step")
+
 _FACTS = ("name", "status", "error", "model", "parameters", "batch_size", "planned_steps")
 _TABLES = ("recipe", "config", "summary", "fingerprint")
 _THROUGHPUT = "throughput"
@@ -24,11 +26,14 @@ def summarize(folder: Path) -> RunSummary:
     found: RunSummary = {"id": folder.resolve().name, "path": str(folder.absolute())}
     try:
         record = _finished_record(folder) or _any_record(folder)
+        parent = record.get("parent")
         return found | {
             **{name: record[name] for name in _FACTS},
             "step": _last_step(folder / "metrics.jsonl"),
             "started": str(record["starts"][0]["time"]) if record["starts"] else None,
             "nondeterministic": record.get("nondeterministic") or None,
+            "parent": str(parent["id"]) if parent else None,
+            "fork_step": int(parent["step"]) if parent else None,
             **{name: dict(record[name]) for name in _TABLES},
             _THROUGHPUT: overall(read_throughput(folder)),
         }
@@ -36,7 +41,7 @@ def summarize(folder: Path) -> RunSummary:
         problem = str(error)
     except (TypeError, LookupError, RecursionError) as error:
         problem = f"{folder / 'run.json'} is damaged ({error!r})."
-    found |= dict.fromkeys((*_FACTS, "step", "started", "nondeterministic"))
+    found |= dict.fromkeys((*_FACTS, "step", "started", "nondeterministic", *FORK_FACTS))
     found |= {name: {} for name in (*_TABLES, _THROUGHPUT)}
     return found | {"status": "unreadable", "error": problem}
 
@@ -66,6 +71,17 @@ def record_of(run: RunSummary) -> dict[str, Any]:
     if run["status"] != "finished":
         return {"status": run["status"]}
     return _finished_record(Path(run["path"])) or _any_record(Path(run["path"]))
+
+
+def forks_of(folder: Path) -> list[tuple[int, str]]:
+    """Return the step and the id of each run in the same root that names this one as its parent."""
+    folder, found = folder.resolve(), []
+    for path in folder.parent.glob("*/run.json"):
+        with suppress(OSError, ValueError, RecursionError):
+            match json.loads(path.read_bytes()):
+                case {"parent": {"id": folder.name, "step": int(step)}}:
+                    found.append((step, path.parent.name))
+    return sorted(found)
 
 
 def _finished_record(folder: Path) -> dict[str, Any] | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from thalweg.cli import query
 from thalweg.cli.run_summary import (
+    FORK_FACTS,
     RunSummary,
     metrics_of,
     record_of,
@@ -45,6 +46,7 @@ def print_groups(groups: Sequence[Group], asked: Sequence[str], *, with_ids: boo
     metrics = sorted({name for group in readable for name in _spreads(group)})
     results = [*filter(is_main_result, metrics), *(name for name in asked if name in metrics)]
     first = ["runs", "seeds", "status"] if with_ids else ["runs", "seeds"]
+    first += FORK_FACTS if any(group[0]["parent"] for group in groups) else ()
     columns = [*dict.fromkeys([*first, *settings, *results, "ids" if with_ids else "first id"])]
     cells = [[row.get(name, "-") for name in columns] for row in rows]
     print_table([[heading(name) for name in columns], *cells])
@@ -88,7 +90,8 @@ def _cells(group: Group) -> dict[str, str]:
 
 def _shared(group: Group) -> dict[str, Any]:
     tables = [{name: run[name] for name in _FACTS} | settings_of(run) for run in group]
-    return shared_settings(tables)
+    origin = {name: group[0][name] for name in FORK_FACTS if group[0][name] is not None}
+    return origin | shared_settings(tables)
 
 
 def _seeds(group: Group) -> list[Any]:

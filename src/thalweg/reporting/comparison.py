@@ -10,16 +10,15 @@ from typing import Any, cast
 from thalweg.core.notices import printable
 from thalweg.reporting import overview, wording
 from thalweg.reporting.findings import CheckResults
+from thalweg.reporting.labels import by_settings, run_labels
 from thalweg.reporting.run_data import RunData
-from thalweg.runs.part_names import differing_keys, worth_naming
+from thalweg.runs.part_names import FORK, differing_keys, worth_naming
 from thalweg.runs.run import RunSource, as_run
 from thalweg.runs.seed_groups import seed_groups, shared_settings, spread
 from thalweg.runs.throughput import MEASURES, overall
 
 Runs = RunSource | Iterable[RunSource]
 Groups = dict[str, list[RunData]]
-
-_LONGEST_LABEL = 36
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ def open_runs(run_or_runs: Runs) -> list[RunData]:
     if not runs:
         raise ValueError("Got an empty list of runs. Give at least one.")
     if len(runs) > 1:
-        for run, label in zip(runs, _labels(runs), strict=True):
+        for run, label in zip(runs, run_labels(runs), strict=True):
             run.label = label
     return runs
 
@@ -75,12 +74,14 @@ def differing_code(runs: Sequence[RunData]) -> list[str]:
     """Name the parts of the runs' identities that differ, and that no setting shows."""
     parts = differing_keys([run.record.fingerprint for run in runs])
     unseen = [name for name in parts if not name.startswith(("recipe.", "config.", "batch_size"))]
+    unseen = [name for name in unseen if name != FORK]  # which has its own columns
     return worth_naming(unseen, (run.record.parameters for run in runs))
 
 
 def table(runs: Sequence[RunData], checks_by_run: Sequence[CheckResults]) -> list[Column]:
     """Lay out the runs' differing settings, their results and their state."""
     columns = [Column("", "run", [Cell(run.label, run.label) for run in runs])]
+    columns += _parent_columns(runs)
     for name, values in differing_settings(runs).items():
         cells = [Cell(value, overview.spelled(value)) for value in values]
         columns.append(Column("Settings that differ", name, cells))
@@ -112,11 +113,14 @@ def grouped_by_seed(runs: Sequence[RunData]) -> Groups:
     names = [{run.record.name or "" for run in group} for group in groups]
     by_name = [found.pop() if len(found) == 1 else "" for found in names]
     several = [group for group in groups if len(group) > 1]
-    by_settings = _by_settings([*map(_settings_of, groups)])
     # An unfinished run has the settings of a group, so may need its own label.
-    of_several = iter(_by_settings([*map(_settings_of, several)]) if several[1:] else ["mean"])
-    mixed = [next(of_several) if group[1:] else group[0].label for group in groups]
-    for labels in (by_name, by_settings, mixed):
+    of_several = iter(by_settings([*map(_settings_of, several)]))
+    mixed = [
+        _label_of_seeds(g, next(of_several), len(several)) if g[1:] else g[0].label for g in groups
+    ]
+    by_setting = by_settings([*map(_settings_of, groups)])
+    has_forks = any(run.record.parent for run in runs)
+    for labels in (by_name, mixed, by_setting) if has_forks else (by_name, by_setting, mixed):
         if all(labels) and len(set(labels)) == len(groups):
             return dict(zip(labels, groups, strict=True))
     return {g[0].label + (f" and {len(g) - 1} more" if g[1:] else ""): g for g in groups}
@@ -127,6 +131,7 @@ def group_table(groups: Groups, *, for_csv: bool = False) -> list[Column]:
     columns = [
         Column("", "group", [Cell(label, label) for label in groups]),
         Column("", "runs", [_figure(len(group)) for group in groups.values()]),
+        *_parent_columns([group[0] for group in groups.values()]),
     ]
     tables = [*map(_settings_of, groups.values())]
     for name in differing_keys(tables):
@@ -175,26 +180,21 @@ def _settings_of(group: Sequence[RunData]) -> dict[str, Any]:
     return shared_settings([overview.settings(run) for run in group])
 
 
-def _by_settings(tables: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Label each table by as few of its settings as will do, or by "" if that is too long."""
-    by_settings: list[tuple[str, ...]] = [()] * len(tables)
-    columns = [(name, [table.get(name) for table in tables]) for name in differing_keys(tables)]
-    # The most varied setting first, and then only those that part some runs that are still alike.
-    for name, values in sorted(columns, key=lambda column: -len(set(map(repr, column[1])))):
-        pairs = (f"{name.removeprefix('config.')}={overview.spelled(value)}" for value in values)
-        longer = [(*label, pair) for label, pair in zip(by_settings, pairs, strict=True)]
-        if len(set(longer)) > len(set(by_settings)):
-            by_settings = longer
-    return [label if len(label) <= _LONGEST_LABEL else "" for label in map(", ".join, by_settings)]
+def _parent_columns(runs: Sequence[RunData]) -> list[Column]:
+    parents = [run.record.parent for run in runs]
+    if not any(parents):
+        return []
+    return [
+        Column("Fork of", "parent", [Cell(p and p.id, p.id if p else "–") for p in parents]),
+        Column("Fork of", "fork step", [_count(p.step if p else None) for p in parents]),
+    ]
 
 
-def _labels(runs: Sequence[RunData]) -> list[str]:
-    """Choose the first of names, differing settings, ids and paths that tells the runs apart."""
-    for labels in (
-        [run.record.name or "" for run in runs],
-        _by_settings([overview.settings(run) for run in runs]),
-        [run.id for run in runs],
-    ):
-        if all(labels) and len(set(labels)) == len(runs):
-            return labels
-    return [str(run.path) for run in runs]
+def _count(value: int | None) -> Cell:
+    return Cell(value, "–" if value is None else f"{value:,}")
+
+
+def _label_of_seeds(group: Sequence[RunData], settings: str, count: int) -> str:
+    if parent := group[0].record.parent:
+        return ", ".join(filter(None, (f"forks at {parent.step:,}", settings)))
+    return settings if count > 1 else "mean"

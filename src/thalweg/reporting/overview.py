@@ -60,9 +60,12 @@ def tiles(run: RunData) -> list[Tile]:
         found.append(Tile(name, wording.number(metrics[name]), detail))
 
     remarks = [f"of {planned:,}"] if planned and planned > run.steps else []
-    if skipped := int(run.history["skipped"].sum()):
+    passed_over = int(run.passed_over.sum())
+    if skipped := int(run.history["skipped"].sum()) - passed_over:
         remarks.append(f"{skipped:,} skipped")
-    elif run.steps and not remarks:
+    if passed_over:
+        remarks.append(f"{passed_over:,} passed over")
+    if run.steps and not remarks:
         remarks.append(wording.counted(int(run.history["epoch"].max()), "epoch"))
     found.append(Tile("steps", f"{run.steps:,}", ", ".join(remarks)))
     if (seconds := run.seconds) is not None:
@@ -79,7 +82,10 @@ def settings(run: RunData) -> dict[str, Any]:
     facts = {"model": record.model, "parameters": record.parameters}
     facts |= {"batch_size": record.batch_size}
     facts |= {"val_every": record.val_every} if record.val_every else {}
-    return facts | dotted({**record.recipe, "config": record.config})
+    found = facts | dotted({**record.recipe, "config": record.config})
+    if steps := record.recipe.get("skip_steps"):
+        found["skip_steps"] = wording.ranges(steps)
+    return found
 
 
 def is_default(name: str, value: Any) -> bool:

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from thalweg.diagnostics.landscape.result import Landscape
 from thalweg.diagnostics.store import DiagnosticsStore
 from thalweg.runs.directory import RunDirectory
+from thalweg.runs.explanations import StoredExplanation, read_explanations
+from thalweg.runs.incidents import Incident, incidents_in
 from thalweg.runs.layers import TensorHistory
 from thalweg.runs.media import Media
 from thalweg.runs.metrics import History, read_history, read_summary
@@ -24,13 +26,14 @@ class RunData:
     Attributes:
         label: What charts call it.
         layers_error: Why `layers` could not be read, once that has been tried.
+        explanations_error: The same for `explanations`.
     """
 
     def __init__(self, run: Run) -> None:
         self.id = self.label = run.id
         self.path, self.status = run.path, run.status
         self.record, self.diagnostics = Record.read(run.path), DiagnosticsStore(run.path)
-        self.layers_error = ""
+        self.layers_error = self.explanations_error = ""
         self._run = run
 
     @cached_property
@@ -81,6 +84,32 @@ class RunData:
         except ValueError as error:
             self.layers_error = str(error)
             return {}
+
+    @cached_property
+    def explanations(self) -> dict[int, StoredExplanation]:
+        """What `explain` has stored, by step."""
+        try:
+            return read_explanations(self.path, self.history)
+        except (OSError, ValueError) as error:
+            self.explanations_error = str(error)
+            return {}
+
+    @cached_property
+    def incidents(self) -> list[Incident]:
+        """The stretches of bad steps, as `explain` sees them."""
+        is_static = self.record.recipe.get("scaler") == "static"
+        return incidents_in(self.history, is_scale_static=is_static)
+
+    @cached_property
+    def passed_over(self) -> NDArray[np.bool_]:
+        """A mask of the history's rows whose steps `skip_steps` has left out."""
+        history = self.history
+        is_named = np.isin(history["step"], self.record.recipe.get("skip_steps") or ())
+        # A fork's recipe says nothing of the steps that it has from its parent.
+        is_named |= history["step"] <= self.record.fork_step
+        is_idle = history["skipped"] & ~history["phase"].astype(bool)
+        mask: NDArray[np.bool_] = is_named & is_idle & np.isnan(history["train/loss"])
+        return mask
 
     @property
     def steps(self) -> int:

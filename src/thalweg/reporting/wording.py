@@ -1,6 +1,7 @@
 """Formatting numbers, lists and steps for the report's sentences."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 from thalweg.engine.result import PHASES
@@ -38,6 +39,20 @@ def at_steps(steps: Any) -> str:
     if len(steps) == 1:
         return f"step {steps[0]:,}"
     return f"steps {listed([str(step) for step in steps])}"  # whose commas part the steps
+
+
+def ranges(steps: Sequence[int]) -> str:
+    """Write ascending steps, with three or more in a row as a range.
+
+    Example:
+        >>> ranges([3, 4, 7, 8, 9, 20])
+        '[3, 4, 7–9, 20]'
+    """
+    parts: list[str] = []
+    for _, pairs in groupby(enumerate(steps), lambda pair: pair[1] - pair[0]):
+        stretch = [str(step) for _, step in pairs]
+        parts += [f"{stretch[0]}–{stretch[-1]}"] if stretch[2:] else stretch
+    return f"[{', '.join(parts)}]"
 
 
 def place(phase: str, layer: str | None) -> str:

@@ -130,6 +130,12 @@ def _built(content: dict[str, Any]) -> StoredExplanation:
     previews = [built(Preview, preview) for preview in content["previews"]]
     if content["cause"] not in TITLES:
         raise ValueError(content["cause"])
+    if not all(isinstance(content[name], list) for name in ("samples", "layers", "evidence")):
+        raise TypeError("a list is expected")
+    texts = [content["next_step"], *content["evidence"], *(one.caption for one in previews)]
+    texts += [part for one in previews for part in (one.text, one.image) if part is not None]
+    if not all(isinstance(text, str) for text in texts):
+        raise TypeError("text is expected")
     return built(StoredExplanation, content | {"remedy": remedy, "previews": previews})
 
 

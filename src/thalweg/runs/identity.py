@@ -29,11 +29,12 @@ from thalweg.core.fingerprint import (
 )
 from thalweg.core.fingerprint.stamps import is_text_or_stamp
 from thalweg.data.sampler_order import index_sampler
+from thalweg.runs import part_names
 from thalweg.runs.file_hashing import stamp_of
 from thalweg.runs.part_names import FROZEN
 from thalweg.runs.survey import Survey
 
-WEIGHTS, FORK = "initial weights", "fork"
+WEIGHTS, FORK = "initial weights", part_names.FORK
 CODE_PARTS = ("model", "loss")
 DATA_PARTS = ("dataset", "collate_fn", "sampler", "loader")
 

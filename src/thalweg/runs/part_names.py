@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-FROZEN = "frozen parameters"
+FROZEN, FORK = "frozen parameters", "fork"
 
 
 def differing_keys(tables: Sequence[Mapping[str, object]]) -> list[str]:

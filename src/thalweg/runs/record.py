@@ -158,6 +158,8 @@ class Record:
             and all(isinstance(table, dict) for table in tables)
             and all(isinstance(part, str) for part in record.fingerprint.values())
             and all(isinstance(start["time"], str) for start in record.starts)
+            and isinstance(record.fork_step, int)
+            and isinstance(record.parent.id if record.parent else "", str)
         ):
             raise ValueError("its entries are not those of a run")
         return record

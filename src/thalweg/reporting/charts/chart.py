@@ -14,8 +14,10 @@ from numpy.typing import ArrayLike, NDArray
 from thalweg.core.notices import printable
 
 Array = NDArray[Any]
-Symbol = Literal["cross", "back", "rule"]
-Style = Literal["line", "mean", "faint", "area", "path", "points", "specks", "star", "names"]
+Symbol = Literal["cross", "ring", "back", "rule"]
+Style = Literal[
+    "line", "mean", "faint", "area", "path", "points", "specks", "star", "names", "branch"
+]
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart, less its black and yellow.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")

@@ -1,6 +1,7 @@
 """Charts of the runs' histories."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import chain
@@ -9,26 +10,24 @@ import numpy as np
 
 from thalweg.core.probes import is_probed
 from thalweg.diagnostics.landscape.plotting import is_logarithmic
-from thalweg.reporting import wording
 from thalweg.reporting.charts.chart import (
     BLUE,
     GREY,
     ORANGE,
-    PINK,
     RED,
     STEPS,
     Array,
     Axis,
     Chart,
-    Events,
     Series,
     colour_and_variant,
 )
-from thalweg.reporting.charts.downsampling import extremes, spread_out, window_means
+from thalweg.reporting.charts.downsampling import extremes, mean_line
+from thalweg.reporting.charts.events import events_of
+from thalweg.reporting.family import Branch, branches
 from thalweg.reporting.run_data import RunData
 
 _MOST_POINTS = 2000
-_MOST_EVENTS = 300
 _MEANS = 100  # points of the line that is drawn through a noisy curve
 _TITLES = {
     "lr": "learning rate",
@@ -49,9 +48,6 @@ STABILITY = {
 }
 _BESIDE = {"critical_rate": "lr", "preconditioned_sharpness": "edge"}
 _SPLITS = {"train": "training", "val": "validation"}
-_SKIP = Events("skipped step", np.empty(0), "cross", RED)
-_ROLLBACK = Events("rollback", np.empty(0), "back", PINK)
-_RESTART = Events("restart", np.empty(0), "rule", GREY)
 
 
 def curve_names(runs: Sequence[RunData]) -> list[str]:
@@ -82,8 +78,9 @@ def columns_of(runs: Sequence[RunData], name: str) -> list[str]:
 
 def curve_chart(runs: Sequence[RunData], name: str, *, log: bool | None = None) -> Chart:
     """Draw a metric of training and validation, or one column, against the step."""
-    columns = columns_of(runs, name)
+    columns, parts = columns_of(runs, name), branches(runs)
     series: list[Series] = []
+    lines = []
     for number, run in enumerate(runs):
         for place, column in enumerate(columns):
             curve, split = Series(column, *_points(run, column)), _split_of(column)
@@ -104,7 +101,9 @@ def curve_chart(runs: Sequence[RunData], name: str, *, log: bool | None = None) 
                 curve = replace(curve, name=label, colour=colour, variant=place)
             else:
                 curve = replace(curve, listed=len(columns) > 1)
-            series += _downsampled(curve, column, most=max(_MOST_POINTS // len(runs), 400))
+            drawn = _downsampled(curve, column, max(_MOST_POINTS // len(runs), 400), parts[run])
+            series += drawn
+            lines += [(run, parts[run], line) for line in drawn[-1:]]
     series.sort(key=lambda one: one.style != "faint")
 
     metric = name.partition("/")[2] if _split_of(name) else name
@@ -119,7 +118,22 @@ def curve_chart(runs: Sequence[RunData], name: str, *, log: bool | None = None) 
     if any(name in _group_rates(run) for run in runs):
         title, unit = f"learning rate of {name.removeprefix('lr/')}", _TITLES["lr"]
     title = title[:1].upper() + title[1:]
-    return Chart(title, STEPS, Axis(unit, log), series, _events(runs), compares=len(runs) > 1)
+    series += _branch_points(lines)
+    return Chart(title, STEPS, Axis(unit, log), series, events_of(parts), compares=len(runs) > 1)
+
+
+def with_parent(chart: Chart, run: RunData, parent: RunData) -> Chart:
+    """Add to a fork's chart of the loss how its parent went on, as far as the fork is to go."""
+    steps, losses = _points(parent, "train/loss")
+    last = max(run.steps, run.record.planned_steps or 0)
+    shown = (run.record.fork_step <= steps) & (steps <= last)
+    if not (steps[shown] > run.record.fork_step).any():
+        return chart
+    kept = shown.nonzero()[0][extremes(losses[shown], _MOST_POINTS)]
+    series = [Series("parent, training", steps[kept], losses[kept], RED, "faint"), *chart.series]
+    # The spike that the fork avoids would flatten its own curve on a linear axis.
+    log = is_logarithmic(np.concatenate([one.y for one in series]))
+    return replace(chart, series=series, y=replace(chart.y, log=log))
 
 
 def curve_charts(runs: Sequence[RunData]) -> dict[str, Chart]:
@@ -135,23 +149,26 @@ def over_seeds(chart: Chart, name: str, groups: Mapping[str, Sequence[RunData]])
     """Draw a comparison's chart again, as each group's mean between faint lines for its runs."""
     series: list[Series] = []
     most = max(_MOST_POINTS // sum(map(len, groups.values())), 400)
+    parts, lines = branches([*chain.from_iterable(groups.values())]), []
     for number, (label, runs) in enumerate(groups.items()):
         colour, variant = colour_and_variant(number)
-        curves = [Series(label, *_points(run, name), colour) for run in runs]
-        if not (curves := [curve for curve in curves if len(curve.x)]):
+        curves = {run: Series(label, *_points(run, name), colour) for run in runs}
+        if not (curves := {run: curve for run, curve in curves.items() if len(curve.x)}):
             continue
         # Only where all runs have a value, or the mean would jump when one of them stops.
-        steps = reduce(np.intersect1d, (curve.x for curve in curves))
+        steps = reduce(np.intersect1d, (curve.x for curve in curves.values()))
         if name.startswith("throughput/"):  # measured by the clock, so at other steps in each run
-            steps = min((curve.x for curve in curves), key=lambda x: x[-1])
-        values = [np.interp(steps, curve.x, curve.y) for curve in curves]
-        if len(curves) > 1:
-            for curve in curves:
-                *_, smooth = _downsampled(curve, name, most)
-                series.append(replace(smooth, style="faint", listed=False))
-        mean = replace(curves[0], x=steps, y=np.mean(values, 0), variant=variant)
-        series += [*_downsampled(mean, name, most)][-1:]
-    return replace(chart, series=sorted(series, key=lambda one: one.style != "faint"))
+            steps = min((curve.x for curve in curves.values()), key=lambda x: x[-1])
+        values = [np.interp(steps, curve.x, curve.y) for curve in curves.values()]
+        for run, curve in curves.items():
+            for smooth in _downsampled(curve, name, most, parts[run])[-1:]:
+                lines.append((run, parts[run], smooth))
+                series += [replace(smooth, style="faint", listed=False)] * (len(curves) > 1)
+        mean = Series(label, steps, np.mean(values, 0), colour, variant=variant)
+        longest = min((parts[run] for run in curves), key=lambda branch: branch.start)
+        series += _downsampled(mean, name, most, longest)[-1:]
+    series.sort(key=lambda one: one.style != "faint")
+    return replace(chart, series=series + _branch_points(lines))
 
 
 def _has_groups(run: RunData) -> bool:
@@ -212,66 +229,36 @@ def _points(run: RunData, column: str) -> tuple[Array, Array]:
     return steps[known], values[known]
 
 
-def _downsampled(series: Series, column: str, most: int) -> Iterator[Series]:
-    """Yield a curve's extremes and, if it is a noisy one, a line of its means."""
-    if not len(series.x):
-        return
-    kept = extremes(series.y, most)
+def _downsampled(series: Series, column: str, most: int, branch: Branch) -> list[Series]:
+    """Return a branch's extremes and, if the curve is a noisy one, a line of its means."""
+    first, *splits = np.searchsorted(series.x, [branch.start, *branch.splits], "right").tolist()
+    if first == len(series.x):
+        return []
+    joints = sorted({count for count in (first, *splits) if count >= max(first, 1)})
+    shared = max(first - 1, 0)  # from the last point that is another run's as well
+    kept = shared + extremes(series.y[shared:], most)
+    kept = np.union1d(kept, np.array(joints, int) - 1)
     every = replace(series, x=series.x[kept], y=series.y[kept])
     is_noisy = column in ("grad_norm", "throughput") or column.startswith("train/")
-    if not is_noisy or len(series.x) < _MEANS:
-        yield every
-        return
-    yield replace(every, style="faint", variant=0, listed=False)
-    width = max(len(series.x) // _MEANS, min(len(series.x) // 25, 10))
-    if column == "throughput":  # the mean of rates is that of their times
-        means = 1 / window_means(1 / series.y, width)
-    else:
-        means = window_means(series.y, width)
-    middles = window_means(series.x, width).round().astype(int)
-    yield replace(series, x=middles, y=means, style="mean")
+    joined = branch.family if len(branch.family) > 1 else ()
+    length = max([len(series.x), *(len(_points(run, column)[0]) for run in joined)])
+    if not is_noisy or length < _MEANS:
+        return [every]
+    width = max(length // _MEANS, min(length // 25, 10))
+    is_rate = column == "throughput"  # the mean of rates is that of their times
+    x, y = mean_line(series.x, 1 / series.y if is_rate else series.y, width, first, joints)
+    mean = replace(series, x=x, y=1 / y if is_rate else y, style="mean")
+    return [replace(every, style="faint", variant=0, listed=False), mean]
 
 
-def _events(runs: Sequence[RunData]) -> list[Events]:
-    """Mark the skipped steps, the rollbacks and the restarts, of all the runs together."""
-    found = []
-    for kind, find in ((_SKIP, _skips), (_ROLLBACK, _rollbacks), (_RESTART, _restarts)):
-        labelled = [
-            (step, f"{run.label}: {note}" if len(runs) > 1 else note)
-            for run in runs
-            for step, note in find(run)
-        ]
-        if labelled:
-            steps, notes = zip(*labelled, strict=True)
-            found.append(replace(kind, x=np.array(steps), notes=notes))
-    return found
-
-
-def _skips(run: RunData) -> list[tuple[int, str]]:
-    history, ranks = run.history, run.column("bad_rank")
-
-    def why(row: int) -> str:
-        if (phase := history["phase"][row]) is None:
-            return "its batches had weight 0"
-        rank = f", on rank {ranks[row]:.0f}" if np.isfinite(ranks[row]) else ""
-        return f"non-finite in {wording.place(phase, history['culprit'][row])}{rank}"
-
-    return _labelled(run, history["skipped"] & np.isnan(run.column("rolled_back_to")), why)
-
-
-def _rollbacks(run: RunData) -> list[tuple[int, str]]:
-    targets = run.column("rolled_back_to")
-    return _labelled(
-        run, np.isfinite(targets), lambda row: f"rolled back to step {targets[row]:.0f}"
-    )
-
-
-def _restarts(run: RunData) -> list[tuple[int, str]]:
-    starts = run.record.starts[1:]
-    return [(s["step"], f"step {s['step']}: restarted on {wording.machine(s)}") for s in starts]
-
-
-def _labelled(run: RunData, chosen: Array, note: Callable[[int], str]) -> list[tuple[int, str]]:
-    steps, (rows,) = run.history["step"], chosen.nonzero()
-    rows = rows[spread_out(steps[rows], _MOST_EVENTS)]
-    return [(int(steps[row]), f"step {steps[row]}: {note(row)}") for row in rows.tolist()]
+def _branch_points(lines: Sequence[tuple[RunData, Branch, Series]]) -> list[Series]:
+    """Mark where each of these lines leaves another, if it has a point in common with that."""
+    notes: dict[tuple[int, float], list[str]] = defaultdict(list)
+    for run, branch, line in lines:
+        if branch.start and line.x[0] <= branch.start:
+            notes[line.x[0], line.y[0]].append(f"{run.label}: its own from step {branch.start + 1}")
+    if not notes:
+        return []
+    x, y = map(np.array, zip(*notes, strict=True))
+    texts = ["; ".join(own) for own in notes.values()]
+    return [Series("branch point", x, y, GREY, "branch", notes=texts)]

@@ -1,5 +1,8 @@
 """Downsampling a long curve without hiding a spike."""
 
+from collections.abc import Sequence
+from itertools import pairwise
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -36,3 +39,37 @@ def window_means(values: NDArray[np.float64], width: int) -> NDArray[np.float64]
     """Return the mean of each of the consecutive windows; the last may be shorter."""
     starts = np.arange(0, len(values), width)
     return np.add.reduceat(values, starts) / np.diff(starts, append=len(values))
+
+
+def mean_line(
+    steps: NDArray[np.int64],
+    values: NDArray[np.float64],
+    width: int,
+    first: int = 0,
+    joints: Sequence[int] = (),
+) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """Return the middles and the means of windows, from index `first` on.
+
+    Args:
+        joints: Numbers of values, ascending and none below `first`, after which curves part. No
+            window spans one, and the line passes through the mean of the values just before it.
+            So all those curves meet there, whatever comes later in each.
+
+    Example:
+        >>> line = mean_line(np.arange(1, 7), np.array([1.0, 1, 1, 9, 9, 9]), 3, joints=[3])
+        >>> [part.tolist() for part in line]
+        [[2, 3, 5], [1.0, 1.0, 9.0]]
+    """
+    x: list[int] = []
+    y: list[float] = []
+    for place, (start, end) in enumerate(pairwise([first, *joints, len(values)])):
+        is_joint = place < len(joints)
+        if start < end:
+            middles = window_means(steps[start:end].astype(float), width).round().astype(int)
+            kept = middles < (steps[end - 1] if is_joint else np.inf)
+            x += middles[kept].tolist()
+            y += window_means(values[start:end], width)[kept].tolist()
+        if is_joint:
+            x.append(steps[end - 1])
+            y.append(values[max(end - width, 0) : end].mean())
+    return np.array(x, np.int64), np.array(y)

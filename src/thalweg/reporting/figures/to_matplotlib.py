@@ -27,7 +27,7 @@ from thalweg.reporting.charts.chart import (
 from thalweg.reporting.figures.axes import axes_or_new, figure_of, note
 
 _DASHES = ("-", "--", ":", "-.")
-_SYMBOLS = {"cross": ("x", 0.97), "back": ("<", 0.9)}  # and how high each sits
+_SYMBOLS = {"cross": ("x", 0.97), "ring": ("o", 0.97), "back": ("<", 0.9)}  # and how high each sits
 _DENSITY = colors.LinearSegmentedColormap.from_list("density", [(BLUE, 0.12), (BLUE, 1.0)])
 
 
@@ -81,6 +81,7 @@ def _series(ax: Axes, series: Series) -> Artist:
     styles: dict[str, dict[str, Any]] = {
         "line": line | {"marker": "o" if series.is_sparse else "", "markersize": 3},
         "faint": {"linewidth": 0.6, "alpha": 0.3},
+        "branch": {"linestyle": "", "marker": "D", "markersize": 5, "markeredgecolor": "black"},
     }
     (drawn,) = ax.plot(series.x, series.y, color=series.colour, **styles.get(series.style, line))
     if series.style == "area":
@@ -94,6 +95,7 @@ def _events(ax: Axes, events: Events) -> Artist:
         heights = np.tile([0, 1, np.nan], len(events.x))
         return ax.plot(np.repeat(events.x, 3), heights, "--", linewidth=0.8, **style)[0]
     symbol, height = _SYMBOLS[events.symbol]
+    style |= {"fillstyle": "none"} if events.symbol == "ring" else {}
     return ax.plot(events.x, np.full(len(events.x), height), symbol, markersize=5, **style)[0]
 
 

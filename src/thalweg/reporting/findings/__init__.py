@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from thalweg.reporting.findings import diagnostics, losses, steps
+from thalweg.reporting.findings.explained import with_advice
 from thalweg.reporting.findings.finding import CheckSkippedError, Finding
 from thalweg.reporting.run_data import RunData
 from thalweg.runs.run import RunSource, as_run
@@ -63,7 +64,7 @@ def run_checks(run: RunData) -> CheckResults:
         except CheckSkippedError as reason:
             checks.untested[name] = str(reason)
         else:
-            checks.findings += found
+            checks.findings += [with_advice(run, finding) for finding in found]
             checks.passed += [] if found else [name]
     checks.findings.sort(key=lambda finding: finding.severity != "problem")
     return checks

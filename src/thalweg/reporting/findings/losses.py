@@ -57,12 +57,13 @@ def spikes(run: RunData) -> Iterator[Finding]:
 def no_progress(run: RunData) -> Iterator[Finding]:
     """Find a training loss that ends no lower than it began, or has lost most of its fall."""
     steps, losses = _training_losses(run)
-    if run.steps and not len(losses) and not run.history["phase"].astype(bool).any():
+    tried = run.steps - int(run.passed_over.sum())
+    if tried and not len(losses) and not run.history["phase"].astype(bool).any():
         yield Finding(
             kind="no_progress",
             severity="problem",
             title="No step made an update.",
-            evidence=f"The batches of all {counted(run.steps, 'step')} had weight 0.",
+            evidence=f"The batches of all {counted(tried, 'step')} had weight 0.",
             next_step='Check the "weight" that the loss returns, and that some labels are scored.',
         )
         return

@@ -20,6 +20,8 @@ _LONGEST_TEXT = 10_000  # characters
 _LARGEST_SIDE = 960  # pixels
 _SMALLEST_SIDE = 192  # to which a small image is enlarged on the page
 
+UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -70,20 +72,23 @@ def _chosen(runs: Sequence[RunData], name: str) -> dict[str, Path]:
 
 def _sample(caption: str, path: Path, size: int) -> Sample:
     try:
-        return (_image if path.suffix == IMAGE else _text)(caption, path, size)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        if path.suffix == IMAGE:
+            return image_sample(caption, path.read_bytes(), size)
+        return text_sample(caption, read_text(path), size)
+    except UNREADABLE:
         return Sample(caption, note=f"{path.parent.name}/{path.name} cannot be read.")
 
 
-def _text(caption: str, path: Path, size: int) -> Sample:
-    text, most = read_text(path), min(size, _LONGEST_TEXT)
+def text_sample(caption: str, text: str, size: int) -> Sample:
+    """Show at most `size` characters of a text."""
+    most = min(size, _LONGEST_TEXT)
     note = f"The first {most:,} of {len(text):,} characters." if len(text) > most else ""
     lines = text[:most].replace("\r\n", "\n").expandtabs(4).split("\n")
     return Sample(caption, lines=lines, note=note)
 
 
-def _image(caption: str, path: Path, size: int) -> Sample:
-    content = path.read_bytes()
+def image_sample(caption: str, content: bytes, size: int) -> Sample:
+    """Show a PNG file in at most `size` bytes. Anything else raises one of `UNREADABLE`."""
     with Image.open(io.BytesIO(content), formats=["PNG"]) as original:
         original.load()
         width, height = original.size

@@ -12,8 +12,13 @@ from plotly.offline import get_plotlyjs
 from thalweg.core.notices import printable
 from thalweg.reporting import comparison, overview, wording
 from thalweg.reporting.charts.chart import colour_and_variant
+from thalweg.reporting.family import parent_of
 from thalweg.reporting.findings import run_checks
+from thalweg.reporting.findings.explained import explained_steps
+from thalweg.reporting.page.explanations import explanation_blocks
 from thalweg.reporting.page.galleries import galleries
+from thalweg.reporting.page.panels import Section
+from thalweg.reporting.page.relatives import describe_parent, forks_section
 from thalweg.reporting.page.sections import sections
 from thalweg.reporting.run_data import RunData
 
@@ -28,8 +33,24 @@ def run_page(run: RunData) -> str:
         byline += [wording.machine(record.starts[-1]), f"started {_timestamp(started)}"]
     if record.name:
         byline.append(run.id)
-    facts = {"byline": byline, "tiles": overview.tiles(run), "checks": run_checks(run)}
-    return _render("run.html", [run], {}, settings, run=run, **facts)
+    checks, parent = run_checks(run), parent_of(run)
+    blocks, explanations_note = explanation_blocks(run)
+    shown = {block.step for block in blocks}
+    return _render(
+        "run.html",
+        [run],
+        sections([run], {}, parent.run if parent else None),
+        settings,
+        run=run,
+        byline=byline,
+        origin=describe_parent(run, parent) if parent else "",
+        tiles=overview.tiles(run),
+        checks=checks,
+        links=[sorted(shown.intersection(explained_steps(run, one))) for one in checks.findings],
+        explanations=blocks,
+        explanations_note=explanations_note,
+        forks=forks_section(run),
+    )
 
 
 def comparison_page(runs: Sequence[RunData]) -> str:
@@ -41,7 +62,7 @@ def comparison_page(runs: Sequence[RunData]) -> str:
     return _render(
         "comparison.html",
         runs,
-        groups,
+        sections(runs, groups),
         shared,
         checks_by_run=checks_by_run,
         columns=columns,
@@ -55,7 +76,7 @@ def comparison_page(runs: Sequence[RunData]) -> str:
 def _render(
     template: str,
     runs: Sequence[RunData],
-    groups: comparison.Groups,
+    charts: Sequence[Section],
     settings: Mapping[str, Any],
     **values: Any,
 ) -> str:
@@ -72,7 +93,7 @@ def _render(
     defaults = {n: value for n, value in settings.items() if overview.is_default(n, value)}
     return environment.get_template(template).render(
         runs=runs,
-        sections=sections(runs, groups),
+        sections=charts,
         galleries=galleries(runs),
         chosen={name: value for name, value in settings.items() if name not in defaults},
         defaults=defaults,

@@ -11,7 +11,7 @@ from thalweg.diagnostics.landscape.plotting import is_logarithmic
 from thalweg.diagnostics.landscape.result import Landscape
 from thalweg.reporting.charts import landscapes, layers
 from thalweg.reporting.charts.chart import Array, Chart, finite
-from thalweg.reporting.charts.curves import STABILITY, curve_charts, over_seeds
+from thalweg.reporting.charts.curves import STABILITY, curve_charts, over_seeds, with_parent
 from thalweg.reporting.charts.embedding import describe_embedding, embedding_chart
 from thalweg.reporting.charts.stability import describe_stability
 from thalweg.reporting.comparison import Groups
@@ -27,9 +27,17 @@ _TITLES = {
 _DIAGNOSE = "Not measured. Call tw.diagnose(run, loss, data), then tw.report(run) again."
 
 
-def sections(runs: Sequence[RunData], groups: Groups) -> list[Section]:
-    """Draw all that the runs hold. What cannot be overlaid gets a control to choose the run."""
+def sections(
+    runs: Sequence[RunData], groups: Groups, parent: RunData | None = None
+) -> list[Section]:
+    """Draw all that the runs hold. What cannot be overlaid gets a control to choose the run.
+
+    Args:
+        parent: That of a lone fork, to draw beside it.
+    """
     curves = curve_charts(runs)
+    if parent and "loss" in curves:
+        curves["loss"] = with_parent(curves["loss"], runs[0], parent)
     sharpness = curves.pop("sharpness", None)
     stability = _stability(runs, [curves.pop(name) for name in STABILITY if name in curves])
     no_layers = "No statistics are stored. A run writes them with its checkpoints."
@@ -47,7 +55,7 @@ def sections(runs: Sequence[RunData], groups: Groups) -> list[Section]:
 def _curves(curves: Mapping[str, Chart], groups: Groups) -> list[Panel]:
     if not (charts := [*curves.values()]):
         return []
-    is_noisy = any(series.style == "faint" for chart in charts for series in chart.series)
+    is_noisy = any(series.style == "mean" for chart in charts for series in chart.series)
     text = "A faint curve shows single steps, and the bold line through it their mean."
     each = View(charts, text if is_noisy else "")
     if not groups:

@@ -26,7 +26,12 @@ Json = dict[str, Any]
 
 _DASHES = ("solid", "dash", "dot", "dashdot")
 _SHAPES = ("circle", "triangle-up", "square", "cross", "diamond", "triangle-down")
-_SYMBOLS = {"cross": ("x-thin", 0.75), "back": ("triangle-left", 0.25)}  # and how high each sits
+# With how high each sits.
+_SYMBOLS = {
+    "cross": ("x-thin", 0.75),
+    "ring": ("circle-open", 0.75),
+    "back": ("triangle-left", 0.25),
+}
 _LONGEST_BAR = 320  # pixels, so that all its colours are in view at once
 _OUTLINE = {"color": "black", "width": 1}
 _UNIT = {"range": [0, 1], "visible": False, "fixedrange": True}
@@ -73,6 +78,8 @@ def _key(chart: Chart) -> list[Json]:
 def _shape(series: Series) -> str:
     if series.style in ("star", "specks", "faint"):
         return series.style
+    if series.style == "branch":
+        return "diamond"
     shapes = _SHAPES if series.style == "points" else _DASHES
     return shapes[series.variant % len(shapes)]
 
@@ -90,6 +97,7 @@ def _series(series: Series, chart: Chart) -> Json:
         "points": {"marker": marker | {"symbol": shape, "size": 5 if shape == "circle" else 7}},
         "specks": {"marker": marker | {"size": 2.5}, "opacity": 0.6, "hoverinfo": "skip"},
         "star": {"marker": marker | {"symbol": "star", "size": 13, "line": _OUTLINE}},
+        "branch": {"marker": marker | {"symbol": "diamond", "size": 9, "line": _OUTLINE}},
         "names": {"mode": "text", "textfont": {"size": 15, "weight": 700}},
     }
     trace = {
