@@ -95,7 +95,7 @@ def forks_of(run: RunData) -> tuple[list[Relative], int]:
         has_room = sum(fork.run is not None for fork in listed) < _MOST_DRAWN
         older = Relative(folder.name, step, absence="It is not drawn, since there are newer ones.")
         listed.append(_opened(folder, step, run) if has_room else older)
-    return sorted(listed[::-1], key=lambda fork: fork.step), len(found) - len(listed)
+    return sorted(listed, key=lambda fork: (fork.step, fork.id)), len(found) - len(listed)
 
 
 def _opened(folder: Path, step: int, run: RunData) -> Relative:
