@@ -78,7 +78,7 @@ def test_the_page_shows_the_evidence_and_the_sample_on_a_phone(visit, explained)
     assert report.texts(".explanation h3") == ["Step 31: The cause is in the data."]
     assert report.texts(".explanation .evidence") == [found.evidence]
     assert report.texts(".explanation .next") == [f"Next step {found.next_step}"]
-    assert report.texts(".explanation dd") == ["123", *found.layers]
+    assert report.texts(".explanation dd") == ["123", "“1”"]
     assert report.texts(".explanation pre") == [f"{MARKUP}\nnumber 123"]
     assert report.page.locator("main img").evaluate("image => image.naturalWidth") == 8
     assert report.page.evaluate("document.documentElement.scrollWidth") == 360
@@ -99,7 +99,7 @@ def test_stored_text_stays_text_and_only_a_png_is_an_image(visit, explained):
     assert report.page.locator("main img").count() == 0
     assert report.texts(".explanation .note") == [f"{MARKUP} Its image cannot be read."] * 8
     samples, layers = report.texts(".explanation dd")
-    assert (samples.endswith("10, 11 and 988 more"), layers) == (True, MARKUP)
+    assert (samples.endswith("10, 11 and 988 more"), layers) == (True, f"“{MARKUP}”")
 
 
 @pytest.mark.parametrize("change", [{"samples": 3}, {"evidence": [1]}, {"next_step": None}])

@@ -139,6 +139,7 @@ def test_a_forks_report_shows_its_parent_and_no_fault_in_what_it_passes_over(vis
     traces = report.traces("Loss")
     assert {*traces} == {"training", "validation", "parent, training", "passed over", "fork"}
     assert (traces["fork"]["x"][0], traces["passed over"]["x"]) == (70, [SPIKE])
+    assert SPIKE not in report.traces("Gradient norm")["grad_norm"]["x"]
     later = parent.history["train/loss"][SPIKE - 2 : 110]
     np.testing.assert_allclose(traces["parent, training"]["y"], later, rtol=1e-5)
 

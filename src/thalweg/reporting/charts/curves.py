@@ -14,7 +14,6 @@ from thalweg.reporting.charts.chart import (
     BLUE,
     GREY,
     ORANGE,
-    RED,
     STEPS,
     Array,
     Axis,
@@ -130,7 +129,7 @@ def with_parent(chart: Chart, run: RunData, parent: RunData) -> Chart:
     if not (steps[shown] > run.record.fork_step).any():
         return chart
     kept = shown.nonzero()[0][extremes(losses[shown], _MOST_POINTS)]
-    series = [Series("parent, training", steps[kept], losses[kept], RED, "faint"), *chart.series]
+    series = [Series("parent, training", steps[kept], losses[kept], GREY, "faint"), *chart.series]
     # The spike that the fork avoids would flatten its own curve on a linear axis.
     log = is_logarithmic(np.concatenate([one.y for one in series]))
     return replace(chart, series=series, y=replace(chart.y, log=log))
@@ -226,6 +225,8 @@ def _points(run: RunData, column: str) -> tuple[Array, Array]:
     else:
         return steps[:0], np.empty(0)
     known = np.isfinite(values)
+    if column == "grad_norm":  # whose 0 is no measurement, and would rule out a logarithmic axis
+        known &= ~run.passed_over
     return steps[known], values[known]
 
 

@@ -38,7 +38,8 @@ def explanation_blocks(run: RunData) -> tuple[list[Block], str]:
     count = sum(min(len(stored.previews), _MOST_PREVIEWS) for stored in chosen.values())
     blocks = []
     for step, stored in chosen.items():
-        named = {"Samples, by index": stored.samples, "Layers": stored.layers}
+        layers = [f"“{name}”" for name in stored.layers]
+        named = {"Samples, by index": stored.samples, "Layers": layers}
         suspects = {
             f"{heading}, worst first" if items[1:] else heading: _listed(items)
             for heading, items in named.items()
