@@ -8,6 +8,7 @@ import logging
 import random
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pydoc_data.topics import topics
@@ -155,13 +156,13 @@ def rising_rate(job: Job) -> str:
 
 
 class Growth:
-    """Makes the attention logits grow by a factor in each step."""
+    """Makes the attention logits grow by a factor in each update, until float16 overflows."""
 
     def __init__(self, first: int, factor: float) -> None:
         self.first, self.factor = first, factor
 
     def after_step(self, state: Any) -> None:
-        if 0 < state.step - self.first <= 30:
+        if state.step > self.first and not state.result.skipped:
             state.model.attention[0].query_key.weight.data *= self.factor**0.5
 
 
@@ -171,7 +172,7 @@ def growing_logits(job: Job) -> str:
 
 
 def slowly_growing_logits(job: Job) -> str:
-    job.callbacks, job.settings = [Growth(job.step - 20, 1.5)], {"precision": "fp16"}
+    job.callbacks, job.settings = [Growth(job.step - 40, 1.5)], {"precision": "fp16"}
     return "state"
 
 
@@ -241,6 +242,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a word in the incidents' names")
     args = parser.parse_args()
     logging.getLogger("thalweg").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "float16 on the CPU")
 
     verdicts = []
     for model, incidents in INCIDENTS.items():

@@ -55,7 +55,7 @@ def test_explain_prints_a_command_that_mends_the_run(run, command):
     out = command.run("explain", run.id, *FLAGS).out
 
     assert f"Step {BAD_STEP}: The cause is in the data." in out
-    assert f"own loss: {BAD_SAMPLE} (" in out
+    assert f"gradient norm: {BAD_SAMPLE} (" in out
     assert Path(out.splitlines()[-1]).is_file()
     _, *words = shlex.split(out.partition("To go on with it: ")[2].splitlines()[0])
     first, again = command.run(*words), command.run(*words)

@@ -137,7 +137,9 @@ def test_muon_and_adamw_are_compared_at_their_best_rates(killed_and_resumed):
 def test_a_spike_is_traced_to_its_image_and_a_fork_gets_past_it(data):
     out = example("mend_a_spike").run("--data", data, "--sample", 301, "--batch-size", 8).out
 
-    assert re.search(r"^Step 38: The cause is in the data\..*own loss: 301 ", out, re.MULTILINE)
+    assert re.search(
+        r"^Step 38: The cause is in the data\..*gradient norm: 301 ", out, re.MULTILINE
+    )
     assert "They part at step 38, in the samples." in out
     assert numbers_after("Accuracy of the fork", out) > numbers_after("Accuracy of the run", out)
     assert "data:image/png" in Path(re.search("Report: (.+)", out)[1]).read_text()

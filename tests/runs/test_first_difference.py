@@ -60,6 +60,11 @@ def test_the_first_cause_is_named_in_either_order(other, step, what):
         assert (found.step, found.what) == (step, what)
 
 
+def test_a_step_that_a_fork_has_from_its_parent_is_passed_over_whatever_its_recipe_says():
+    parent = fit(own=recipe(skip_steps=[9]))
+    assert tw.first_difference(parent, fit(own=recipe(skip_steps=[3]), fork=(parent, 16))) is None
+
+
 def test_a_groups_rate_counts():
     runs = [fit(own=recipe(groups=[tw.Group("0.*", start=start)])) for start in (3, 5)]
     assert str(tw.first_difference(*runs)).startswith("They part at step 4, in the rate. That of")

@@ -84,24 +84,24 @@ def test_a_rollback_takes_everything_back(name):
     assert_like_by_hand(name, run.model.state_dict(), run.ema, without={13, 14, 15, 16})
 
 
-@pytest.mark.parametrize("shard", [False, True])
-def test_two_ranks_give_the_same_and_resume_with_the_same_bits(shard):
-    names = [name for name in CASES if not (shard and name in UNSHARDABLE)]
-
-    def train(name):
+@pytest.mark.parametrize(
+    ("name", "shard"),
+    [*((name, False) for name in CASES), *((n, True) for n in CASES if n not in UNSHARDABLE)],
+)
+def test_two_ranks_give_the_same_and_resume_with_the_same_bits(name, shard):
+    def train():
         case = CASES[name]
-        unbroken = case.fit(shard=shard, root=f"unbroken/{name}")
+        unbroken = case.fit(shard=shard, root="unbroken")
         with pytest.raises(Stop):
-            case.fit(shard=shard, root=name, checkpoint_every=6, hooks=[stop_at(8)])
-        runs = unbroken, case.fit(shard=shard, root=name), case.fit(shard=shard, root=name)
+            case.fit(shard=shard, checkpoint_every=6, hooks=[stop_at(8)])
+        runs = unbroken, case.fit(shard=shard), case.fit(shard=shard)
         return [(run.steps_trained, run.model.state_dict(), run.ema) for run in runs]
 
-    for results in on_ranks(2, lambda: {name: train(name) for name in names}):
-        for name, (unbroken, resumed, skipped) in results.items():
-            assert (unbroken[0], resumed[0], skipped[0]) == (STEPS, STEPS - 6, 0), name
-            assert_like_by_hand(name, *unbroken[1:], parts=2)
-            assert_same_bits(resumed[1:], unbroken[1:])
-            assert_same_bits(skipped[1:], unbroken[1:])
+    for unbroken, resumed, skipped in on_ranks(2, train):
+        assert (unbroken[0], resumed[0], skipped[0]) == (STEPS, STEPS - 6, 0)
+        assert_like_by_hand(name, *unbroken[1:], parts=2)
+        assert_same_bits(resumed[1:], unbroken[1:])
+        assert_same_bits(skipped[1:], unbroken[1:])
 
 
 @pytest.mark.parametrize("name", UNSHARDABLE)

@@ -75,7 +75,7 @@ def optimizers_for(
         return [DimReduceOptimizer(model, dim_reduce)]
     assigned, built = assign(model, recipe.groups), []
     for child in children or [""]:
-        part = models.unwrap(model).get_submodule(child)
+        part = _layers_of(model)[child]
         inside = set(part.parameters())
         for group in (None, *recipe.groups):
             if own := [p for p in params if p in inside and assigned.get(p) is group]:
@@ -162,14 +162,20 @@ def _for_muon(part: nn.Module, group: Group | None, params: list[Tensor]) -> set
     return chosen
 
 
+def _layers_of(model: nn.Module) -> dict[str, nn.Module]:
+    """Return them by their plain names, the model under "". A wrapper comes before its content."""
+    layers: dict[str, nn.Module] = {}
+    for name, layer in models.unwrap(model).named_modules(remove_duplicate=False):
+        layers.setdefault(models.plain_name(name), layer)
+    return layers
+
+
 def _check_children(model: nn.Module, names: Sequence[str]) -> None:
     """Refuse a loss whose key is no trainable child, and name what no loss would train."""
-    layers = {
-        models.plain_name(name): m for name, m in models.unwrap(model).named_modules() if name
-    }
+    layers = _layers_of(model)
     for name in names:
         if name not in layers:
-            problem = unknown("child of the model", name, [n for n in layers if "." not in n])
+            problem = unknown("child of the model", name, [n for n in layers if n and "." not in n])
             raise ValueError(
                 f"Each key of a dict of losses names the child that it trains. {problem}"
             )

@@ -385,7 +385,7 @@ class Engine:
 
     def _pass_over(self) -> StepResult:
         self._strategy.zero_grad()
-        nothing = Outcome({"loss": math.nan}, weight=0.0, grad_norm=0.0, is_finite=True)
+        nothing = Outcome({"loss": math.nan}, weight=0.0, grad_norm=math.nan, is_finite=True)
         return self._conclude(nothing, self._schedule(self.updates), self.scaler.get_scale())
 
     def _step_in_turns(self, batches: Sequence[Any]) -> StepResult:

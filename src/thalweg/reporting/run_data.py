@@ -14,7 +14,7 @@ from thalweg.runs.explanations import StoredExplanation, read_explanations
 from thalweg.runs.incidents import Incident, incidents_in
 from thalweg.runs.layers import TensorHistory
 from thalweg.runs.media import Media
-from thalweg.runs.metrics import History, read_history, read_summary
+from thalweg.runs.metrics import History, passed_over, read_history, read_summary
 from thalweg.runs.record import Record
 from thalweg.runs.run import Run
 from thalweg.runs.throughput import Throughput
@@ -103,13 +103,7 @@ class RunData:
     @cached_property
     def passed_over(self) -> NDArray[np.bool_]:
         """A mask of the history's rows whose steps `skip_steps` has left out."""
-        history = self.history
-        is_named = np.isin(history["step"], self.record.recipe.get("skip_steps") or ())
-        # A fork's recipe says nothing of the steps that it has from its parent.
-        is_named |= history["step"] <= self.record.fork_step
-        is_idle = history["skipped"] & ~history["phase"].astype(bool)
-        mask: NDArray[np.bool_] = is_named & is_idle & np.isnan(history["train/loss"])
-        return mask
+        return passed_over(self.history)
 
     @property
     def steps(self) -> int:

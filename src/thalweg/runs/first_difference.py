@@ -11,7 +11,7 @@ from thalweg.core.fingerprint import fingerprint
 from thalweg.data.observation import UNKNOWN
 from thalweg.runs import identity
 from thalweg.runs.directory import RunDirectory
-from thalweg.runs.metrics import History
+from thalweg.runs.metrics import History, passed_over
 from thalweg.runs.record import Record
 from thalweg.runs.run import Run, RunSource, as_run
 from thalweg.runs.step_digests import read_digests
@@ -72,7 +72,7 @@ class _Side:
         return values[:count]
 
     def passed_over(self, count: int) -> NDArray[np.bool_]:
-        return np.isin(np.arange(1, count + 1), self.record.recipe.get("skip_steps", ()))
+        return np.isin(np.arange(1, count + 1), self.history["step"][passed_over(self.history)])
 
 
 def _in_steps(a: _Side, b: _Side, count: int) -> Difference | None:

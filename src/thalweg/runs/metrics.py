@@ -95,6 +95,15 @@ def read_summary(path: Path) -> dict[str, float]:
     return {name: float(value) for name, value in last.items() if name not in _COLUMNS}
 
 
+def passed_over(history: History) -> NDArray[np.bool_]:
+    """Tell the rows of `skip_steps`, which unlike other skipped ones have computed nothing."""
+    is_idle = history["skipped"] & ~history["phase"].astype(bool)
+    mask: NDArray[np.bool_] = (
+        is_idle & np.isnan(history["train/loss"]) & np.isnan(history["grad_norm"])
+    )
+    return mask
+
+
 def copy_rows(source: Path, target: Path, last: int, *, with_last_validation: bool) -> None:
     """Write the rows of the steps up to `last` to a new file."""
     with files.atomic(target) as temporary, closing(MetricsWriter(temporary, 0)) as writer:

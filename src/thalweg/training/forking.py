@@ -194,7 +194,7 @@ def origin_of(
 
 
 def _scratch_folder(root: Path, stack: ExitStack) -> Path:
-    """Make a folder that `stack` locks and removes, and remove those that killed forks have left."""
+    """Make a folder that `stack` locks and removes. Remove those that killed forks have left."""
     root.mkdir(parents=True, exist_ok=True)
     for old in root.glob(f"{_SCRATCH}*/checkpoints"):
         if RunDirectory(old.parent).is_abandoned():

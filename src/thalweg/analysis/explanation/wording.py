@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from thalweg.analysis.explanation.baseline import Baseline
 from thalweg.analysis.explanation.experiments import Findings
+from thalweg.analysis.explanation.measurement import Measurement
 from thalweg.analysis.explanation.remedies import Trial
 from thalweg.diagnostics.curvature.results import Stability
 from thalweg.engine.recipe import Recipe
@@ -24,7 +25,9 @@ _WITHOUT_REMEDY = {
 def evidence_of(rerun: Rerun, baseline: Baseline, found: Findings) -> Iterator[str]:
     """Say what was recorded, and what each experiment has given."""
     measure, again, values = baseline.measure, found.again, found.values
-    usual = f", where about {_number(baseline.level)} was usual" * (not math.isnan(baseline.level))
+    usual = f", after about {_number(baseline.level)} in the steps before" * (
+        not math.isnan(baseline.level)
+    )
     yield f"Its {measure} was {_number(baseline.value)}{usual}."
     if found.cause == "not_reproduced":
         assert rerun.differs_at
@@ -47,9 +50,9 @@ def evidence_of(rerun: Rerun, baseline: Baseline, found: Findings) -> Iterator[s
             yield f"Since step {found.earlier_step:,}, these layers' weights moved most: {moves}."
         return
     worst = found.suspects[:_MOST_NAMED]
-    if named := ", ".join(f"{s.sample.indices[0]} ({_number(s.own.of(measure))})" for s in worst):
+    if named := ", ".join(f"{s.sample.indices[0]} ({_own(s.own)})" for s in worst):
         more = f", and {count} more" if (count := len(found.suspects) - len(worst)) else ""
-        yield f"These samples stand out, each with its own {measure}: {named}{more}."
+        yield f"These samples stand out, each with its own loss and gradient norm: {named}{more}."
     if ratios := ", ".join(f"{name!r} ({_number(ratio)} times)" for name, ratio in layers):
         yield f"Against a healthy batch, the gradient is largest in {ratios}."
 
@@ -113,6 +116,10 @@ def _change(remedy: Remedy, recipe: Recipe) -> str:
         return f"the rates divided by {1 / remedy.factor:.3g}"
     groups = " and the groups' rates in proportion" * any(g.lr for g in recipe.groups)
     return f"lr={remedy.applied_to(recipe).lr:g}{groups}"
+
+
+def _own(own: Measurement) -> str:
+    return f"{_number(own.loss)}, {_number(own.grad_norm)}"
 
 
 def _number(value: float) -> str:

@@ -225,8 +225,6 @@ def _points(run: RunData, column: str) -> tuple[Array, Array]:
     else:
         return steps[:0], np.empty(0)
     known = np.isfinite(values)
-    if column == "grad_norm":  # whose 0 is no measurement, and would rule out a logarithmic axis
-        known &= ~run.passed_over
     return steps[known], values[known]
 
 

@@ -56,14 +56,7 @@ def _skips(run: RunData, branch: Branch) -> Marks:
 
 
 def _passed_over(run: RunData, branch: Branch) -> Marks:
-    named = {*run.record.recipe.get("skip_steps", ())}
-
-    def why(row: int) -> str:
-        if run.history["step"][row] in named:
-            return "passed over, as skip_steps asks"
-        return "passed over in the parent, for skip_steps or a weight of 0"
-
-    return _labelled(run, branch, run.passed_over, why)
+    return _labelled(run, branch, run.passed_over, lambda row: "passed over, as skip_steps asks")
 
 
 def _rollbacks(run: RunData, branch: Branch) -> Marks:
