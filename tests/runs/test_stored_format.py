@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import frozen_job, reading_job, stateful_job
+from support import family_job, frozen_job, reading_job, stateful_job
 from support.ranks import on_ranks
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -16,6 +16,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import thalweg as tw
 from thalweg.core.fingerprint import fingerprint
 from thalweg.diagnostics.store import DiagnosticsStore
+from thalweg.runs.explanations import read_explanations
+from thalweg.runs.maintenance import damage
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
 X = (torch.arange(48) * 7 % 16).reshape(12, 4) / 8 - 1
@@ -65,6 +67,22 @@ def test_the_killed_run_resumes_to_the_finished_ones_result(finished):
     # To rounding, as this may be another CPU. A bias before BatchNorm follows nothing else.
     np.testing.assert_allclose(run.history["train/loss"], finished.history["train/loss"], rtol=1e-4)
     torch.testing.assert_close(run.model[3].weight, finished.model[3].weight, rtol=0, atol=1e-4)
+
+
+def test_its_steps_replay_and_are_checked_by_their_losses(finished):
+    # Unchecked, and to rounding, as this may be another CPU.
+    made = tw.replay(finished, net, LOSS, TRAIN, step=6, exact=False)
+    assert made.result.loss == pytest.approx(finished.history["train/loss"][5], rel=1e-4)
+    with pytest.raises(tw.ReplayError, match="step 1 is the first that differs: its loss"):
+        tw.replay(finished, net, LOSS, DataLoader(TRAIN.dataset, 4), step=6)
+
+
+def test_it_forks_at_its_checkpoint_and_is_compared_by_its_history(finished):
+    killed = tw.Run.open(next(Path("runs").glob("killed-*")))
+    fork = fit("fork", fork=(killed, 4))
+
+    assert (fork.steps_trained, tw.first_difference(killed, finished)) == (5, None)
+    np.testing.assert_allclose(fork.history["train/loss"], finished.history["train/loss"], 1e-4)
 
 
 @pytest.mark.parametrize(("name", "steps"), [("finished", 0), ("killed", 5)])
@@ -150,6 +168,20 @@ class TestBase:
 
     def test_the_finished_run_goes_on(self, with_base):
         assert frozen_job.fit("finished", epochs=4, resume=with_base).steps_trained == 3
+
+
+def test_a_stored_fork_and_its_parents_explanation_open_verify_and_are_skipped():
+    shutil.copytree(STORED.with_name("format-1-family"), "runs")
+    parent, fork = (next(Path("runs").glob(f"{name}-*")) for name in ("parent", "fork"))
+
+    assert (damage(parent), damage(fork)) == ([], [])
+    (stored,) = read_explanations(parent, tw.Run.open(parent).history).values()
+    assert (stored.step, stored.cause, stored.samples) == (8, "data", [29])
+    assert tw.first_difference(parent, fork).step == 8
+    assert [(run.path.name, run.steps_trained) for run in family_job.fit(stored.remedy)] == [
+        (parent.name, 0),
+        (fork.name, 0),
+    ]
 
 
 @pytest.fixture

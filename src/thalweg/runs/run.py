@@ -30,7 +30,6 @@ class Run:
         self.path = path
         self.steps_trained = steps_trained
         self._model = model
-        self._arguments: dict[str, Any] = {}
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], model: models.ModelSource | None = None) -> "Run":
@@ -148,7 +147,7 @@ RunSource = Run | str | os.PathLike[str]
 
 def arguments_of(run: Run) -> dict[str, Any]:
     """Return those arguments of `fit` that a folder cannot hold. An opened run has none."""
-    return run._arguments
+    return vars(run).setdefault("_arguments", {})  # type: ignore[no-any-return]
 
 
 def as_run(run: object) -> Run:
