@@ -200,6 +200,27 @@ def test_a_fault_that_happened_once_is_not_reproduced(factor, step):
     assert not bad_steps(fit(fork=(run, found.fork_step)))
 
 
+class Corruption:
+    """Scales the last layer after a step, but only the first time that the step is made."""
+
+    __fingerprint__ = "corruption"
+
+    def __init__(self, step, factor):
+        self.factors = {step: factor}
+
+    def after_step(self, state):
+        state.model[3].weight.data *= self.factors.pop(state.step, 1)
+
+
+@pytest.mark.parametrize("step", [47, 48, 50])  # step 48 has a checkpoint
+def test_weights_that_were_corrupted_once_are_not_reproduced(step):
+    callbacks = [Corruption(step, 30)]
+    run, found = explained(loader(), callbacks=callbacks)
+
+    assert (found.step, found.cause) == (step + 1, "not_reproduced")
+    assert not bad_steps(fit(fork=(run, found.fork_step), callbacks=callbacks))
+
+
 def test_a_sample_that_was_misread_once_is_not_reproduced():
     found = tw.explain(fit(loader(300.0)), net, loss, loader())
     assert found.cause == "not_reproduced"

@@ -40,7 +40,7 @@ class Findings:
 
     cause: Cause
     again: StepResult
-    earlier_step: int
+    earlier_step: int = 0
     values: dict[tuple[str, str], float] = field(default_factory=dict)
     suspects: list[Suspect] = field(default_factory=list)
     layers: dict[str, float] = field(default_factory=dict)
@@ -63,24 +63,24 @@ class Experiments:
         """Make the bad step again, and if it is still bad, the experiments."""
         rerun, baseline = self._rerun, self._baseline
         earlier, bad, again = self._walk()
-        found = Findings("not_reproduced", again, earlier["steps"], fork_step=baseline.step - 1)
         if not self._is_reproduced(again):
-            return found
+            return self._not_reproduced(again)
 
+        found = Findings("both", again, earlier["steps"], fork_step=baseline.step - 1, state=bad)
         rerun.restore(earlier)
         own_then, others_then = self._cross(found, "earlier")
         rerun.restore(bad)
         own_now, others_now = self._cross(found, "bad")
-        found.state = bad
         if baseline.is_bad(others_now):
-            found.cause = "state"
             found.layers = _largest(relative_changes(self._job, earlier["model"], bad["model"]))
             found.stability = self._stability()
-            found.fork_step, found.state = baseline.calm, self._calm_state()
+            if self._calm is None and not self._is_reproduced(again := self._walk_the_drift()):
+                return self._not_reproduced(again)
+            assert self._calm
+            found.cause, found.fork_step, found.state = "state", baseline.calm, self._calm
             return found
-        found.cause = (
-            "data" if baseline.is_bad(own_then.of(baseline.measure), others_then) else "both"
-        )
+        if baseline.is_bad(own_then.of(baseline.measure), others_then):
+            found.cause = "data"
         with self._job.engine.preserved():
             found.layers = self._grown_gradients(own_now)
             found.suspects = suspects_in(self._job, self._whole, baseline)
@@ -92,7 +92,8 @@ class Experiments:
         latest = min(baseline.calm, max(step - 1 - _DISTANCE, step // 2, baseline.earliest))
         start = self._checkpoint_up_to(max(latest - _OTHERS, baseline.earliest))
         # A step must have matched before one may differ, or the job may just be another.
-        rerun.forgiven = range(max(step - _FORGIVEN, min(start + 2, step)), rerun.recorded.last + 1)
+        doubtful = max(min(step - _FORGIVEN, baseline.drift), min(start + 2, step))
+        rerun.forgiven = range(doubtful, rerun.recorded.last + 1)
         rerun.go_to(start)
         healthy = min(latest, max(start + _OTHERS, min(step // 2, start + _WARM_UP)))
         rerun.go_on(healthy, self._keep_other, last=_OTHERS)
@@ -115,6 +116,14 @@ class Experiments:
             rerun.go_on(min(step + _OTHERS, rerun.recorded.last), self._keep_other, last=_OTHERS)
         return earlier, bad, results[0]
 
+    def _walk_the_drift(self) -> StepResult:
+        """Make the bad step from before its drift, since a checkpoint within it may hold a fault."""
+        rerun, results = self._rerun, list[StepResult]()
+        rerun.go_to(self._baseline.calm)
+        self._calm = rerun.state()
+        rerun.go_on(self._baseline.step, lambda result, _: results.append(result))
+        return results[0]
+
     def _keep_other(self, result: StepResult, batches: list[Any]) -> None:
         is_later = result.step > self._baseline.step  # and so may be bad by the bad step's fault
         is_ordinary = result.phase is None and not self._baseline.is_spike(result.loss)
@@ -131,6 +140,12 @@ class Experiments:
             return False
         rerun.require_exactness()  # as bad in another way, so it is another job
         return True
+
+    def _not_reproduced(self, again: StepResult) -> Findings:
+        assert self._rerun.differs_at
+        # A fault in an update shows only in the next step, and may be in the checkpoint between.
+        fork_step = max(self._rerun.differs_at[0] - 2, self._baseline.earliest)
+        return Findings("not_reproduced", again, fork_step=fork_step)
 
     def _cross(self, found: Findings, state: str) -> tuple[Measurement, float]:
         """Measure the bad step's batches and the others in the present state."""
@@ -162,12 +177,6 @@ class Experiments:
             return None
 
         return job.ranks.on_rank_zero(measure)
-
-    def _calm_state(self) -> dict[str, Any]:
-        if self._calm is None:  # the drift began before the checkpoint that was nearest
-            self._rerun.go_to(self._baseline.calm)
-            self._calm = self._rerun.state()
-        return self._calm
 
     def _checkpoint_up_to(self, step: int) -> int:
         recorded = self._rerun.recorded
