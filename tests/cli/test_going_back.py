@@ -10,6 +10,7 @@ from support.incidents import BAD_SAMPLE, BAD_STEP
 from support.jobs import assert_same_bits
 
 import thalweg as tw
+from thalweg.runs.directory import RunDirectory
 
 JOB = """
 model = "support.incidents:net"
@@ -91,6 +92,17 @@ def test_a_schedule_that_is_code_comes_from_the_file_or_an_override(command):
     command.run(*shlex.split(out.partition("with it: thalweg ")[2].splitlines()[0]))
     (fork,) = (run for run in map(tw.Run.open, Path("kept").iterdir()) if run.parent)
     assert {*fork.history["lr"]} == {0.01}
+
+
+@pytest.mark.parametrize(
+    ("setting", "kept"),
+    [("2", [80]), ("{count=2}", [80]), ('{count=12, budget="1GB"}', [*range(8, 81, 8)])],
+)
+def test_a_job_file_says_which_checkpoints_to_keep(command, setting, kept):
+    Path("job.toml").write_text(f"checkpoints = {setting}\n{JOB}")
+    command.run("train", "job.toml")
+    (folder,) = Path("kept").iterdir()
+    assert RunDirectory(folder).checkpoints.steps() == kept
 
 
 def test_mistakes_get_one_line(run, command):

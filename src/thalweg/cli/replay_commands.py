@@ -100,9 +100,13 @@ def fork_run(
                 state = "has no remedy that works" if stored else "has not been explained"
                 raise ValueError(f"Step {remedy} of {run.id} {state}. See `thalweg explain`.")
             recipe, after = stored.remedy.applied_to(recipe), stored.remedy.fork_step
-        with suppress(CodeInRecipeError):  # the overrides may then be the parent's own
+        try:
             parent = _plan_of_run(run, job, [])
-            arguments_of(run).update(recipe=parent.recipe, callbacks=parent.built_callbacks())
+        except CodeInRecipeError:  # the overrides may name the code that the run had
+            parent = plan
+        with suppress(CodeInRecipeError):  # it is needed only to reach a step without a checkpoint
+            theirs = recipe_of_run(run, like=parent.recipe)
+            arguments_of(run).update(recipe=theirs, callbacks=parent.built_callbacks())
         options = plan.options | {"root": run.path.parent, "fork": (run, after)}
         options |= {"devices": devices_of(flags.devices)} if flags.devices else {}
         fork = dataclasses.replace(plan, recipe=recipe, options=options).fit(resume=True)

@@ -20,6 +20,7 @@ from thalweg.core.checks import unknown
 from thalweg.core.settings import Settings
 from thalweg.engine.boost.dim_reduce import DimReduce
 from thalweg.optim.schedules import Schedule, WarmupCosine
+from thalweg.runs.retention import Checkpoints
 from thalweg.runs.run import Run
 from thalweg.runs.snapshots import Snapshots
 
@@ -190,7 +191,7 @@ def errors_at(key: str, table: Table | None = None) -> Iterator[None]:
 
 
 def _is_tabled(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, Settings | Snapshots)
+    return isinstance(kind, type) and issubclass(kind, Settings | Snapshots | Checkpoints)
 
 
 def _check_arguments(
