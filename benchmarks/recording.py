@@ -63,9 +63,8 @@ def main() -> None:
     args = parser.parse_args()
     train = DataLoader(dataset(args.data, "train"), 128, shuffle=True)
 
-    print(
-        "| Model | A step | Recording it | Bytes | `fit` against `checkpoints=2` |\n|---|---|---|---|---|"
-    )
+    print("| Model | A step | Recording it | Bytes | `fit` against `checkpoints=2` |")
+    print("|---|---|---|---|---|")
     for name, epochs in (("mlp", 3), ("lenet", 1)):
         job = MODELS[name], "softmax_cross_entropy", train, tw.Recipe(epochs=epochs, clip=1.0)
         fit((*job[:3], tw.Recipe(steps=2)))  # so that no figure holds an import

@@ -117,7 +117,7 @@ class Experiments:
         return earlier, bad, results[0]
 
     def _walk_the_drift(self) -> StepResult:
-        """Make the bad step from before its drift, since a checkpoint within it may hold a fault."""
+        """Make the bad step from before its drift, as a checkpoint within it may hold a fault."""
         rerun, results = self._rerun, list[StepResult]()
         rerun.go_to(self._baseline.calm)
         self._calm = rerun.state()
