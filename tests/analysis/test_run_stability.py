@@ -60,11 +60,12 @@ def test_an_unfinished_run_is_measured_at_its_checkpoint():
     assert_is_the_probes(diagnosed(run), run, 6)
 
 
-def test_the_last_weights_and_the_plateaus_rate_count_also_where_the_best_are_kept():
+@pytest.mark.parametrize("every", [5, 4])  # the last checkpoint is before validation, or after
+def test_the_last_weights_and_the_plateaus_rate_count_also_where_the_best_are_kept(every):
     plateau = {"schedule": "plateau", "schedule_args": {"patience": 0, "factor": 0.5}}
     recipe = tw.Recipe(epochs=3, lr=0.05, keep_best="val/loss", **plateau)
     wrong = [(x, (y + 1) % 3) for x, y in DATA]
-    run = probed(recipe, val=wrong)
+    run = probed(recipe, val=wrong, checkpoint_every=every)
     best = copy.deepcopy(run.model)
 
     found = diagnosed(run)

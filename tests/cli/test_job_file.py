@@ -110,6 +110,7 @@ def test_assigning_sets_one_key_in_a_copy(key, table, value):
         [f"recipe.{name}" for name in tw.Recipe.__dataclass_fields__]
         + ["model", "loss", "data", "recipe", "name", "devices", "snapshots", "checkpoint_every"]
         + ["config", "hooks", "trackers", "trackers.tensorboard", "sweep", "model.from"]
+        + ["checkpoints", "checkpoints.budget", "fork", "fork.step", "callbacks", "val_every"]
     ),
     st.lists(values.filter(lambda value: ":" not in toml(value)), min_size=5, max_size=5),
 )

@@ -21,6 +21,8 @@ _PAGES = {
     "diagnose": "diagnose",
     "embeddings": "embedding figures.contact_sheet figures.embedding figures.sweep_files",
     "figures": "figures",
+    "going-back": "Checkpoints Difference Explanation Replay ReplayError explain first_difference "
+    "replay",
     "landscapes": "Landscape Line landscape landscapes line planes",
     "optimizers": "Clip amp.register_scaler data.register_batch_type losses optim",
     "own-loop": "Engine data.ResumableLoader load save",

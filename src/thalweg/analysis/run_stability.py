@@ -1,6 +1,7 @@
 """A run's stability, with the optimizers of its record and its newest checkpoint."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -47,7 +48,7 @@ def stability_of_run(
     with unmerged(model), keeping_weights(model), _restoring_flags(model):
         models.load_weights(model, state["model"])
         return measure_stability(
-            model, loss, data, lambda: _next_update(model, recipe, state), None, seed, devices
+            model, loss, data, lambda: _next_update(run, model, recipe, state), None, seed, devices
         )
 
 
@@ -63,7 +64,9 @@ def _recipe_and_state(run: Run, model: nn.Module) -> tuple[Recipe, dict[str, Any
     return recipe, state
 
 
-def _next_update(model: nn.Module, recipe: Recipe, state: Mapping[str, Any]) -> NextUpdate:
+def _next_update(
+    run: Run, model: nn.Module, recipe: Recipe, state: Mapping[str, Any]
+) -> NextUpdate:
     """Build the optimizers as the engine did, and freeze the parameters that it had frozen."""
     named, unfrozen = models.parameters_of(model), state.get("unfrozen", {})
     added, flipped = unfrozen.get("added", []), set(unfrozen.get("flipped", []))
@@ -85,8 +88,17 @@ def _next_update(model: nn.Module, recipe: Recipe, state: Mapping[str, Any]) -> 
     schedule = build.schedule_for(recipe)
     if isinstance(schedule, Plateau):
         schedule.load_state_dict(state["schedule"])
+        if state["position"]["validated_step"] < state["steps"]:  # a validation may have followed
+            for value in _validated(run, schedule.metric, state["steps"]):
+                schedule.step(value)
     ratios = optimizers.rate_ratios(state["steps"] + 1, "")
     return NextUpdate(build.next_rate(schedule, state["updates"]), ratios, as_clip(recipe.clip))
+
+
+def _validated(run: Run, metric: str, step: int) -> list[float]:
+    history = run.history
+    values = history[metric][history["step"] == step].tolist() if metric in history else []
+    return [value for value in values if not math.isnan(value)]
 
 
 def _check_fit(moments: Mapping[Any, Any], parameters: list[Tensor]) -> None:

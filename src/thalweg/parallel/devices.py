@@ -16,13 +16,17 @@ from thalweg.parallel import visible_devices
 
 Devices = int | str | torch.device | Sequence[int | str | torch.device] | None
 
+_MOST = 1024  # on one machine. More is a typing mistake, whose processes would take all memory.
+
 
 def count_of(devices: Devices) -> int:
     """Return how many devices the argument asks for."""
     if devices is None or isinstance(devices, str | torch.device):
         return 1
     count = len(devices) if isinstance(devices, Sequence) else devices
-    return check_int("The number of devices", count, least=1)
+    if (count := check_int("The number of devices", count, least=1)) > _MOST:
+        raise ValueError(f"The number of devices must be at most {_MOST}, got {count}.")
+    return count
 
 
 def listed(devices: Devices) -> list[torch.device]:
