@@ -319,3 +319,8 @@ def test_two_ranks_find_the_same(shard):
         return data.cause, data.samples, data.remedy.skip_steps, state.cause, state.layers[0]
 
     assert on_ranks(2, on_each) == [("data", [BAD_SAMPLE], (BAD_STEP,), "state", "3")] * 2
+
+
+def test_it_starts_as_many_ranks_as_the_run_had():
+    _, found = explained(loader(300.0), devices=2)
+    assert (found.cause, found.samples, found.remedy.skip_steps) == ("data", [BAD_SAMPLE], (54,))

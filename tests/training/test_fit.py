@@ -277,12 +277,12 @@ def test_a_newer_format_is_refused():
         tw.Run.open(path.parent)
 
 
-def test_two_checkpoints_are_kept_until_the_end():
+def test_a_count_of_two_keeps_the_newest_checkpoints_until_the_end():
     with pytest.raises(Stop):
-        fit(checkpoint_every="0.000001s", hooks=[stop_at(7)])
+        fit(checkpoint_every="0.000001s", checkpoints=2, hooks=[stop_at(7)])
     folder = only_run().path / "checkpoints"
     assert sorted(path.name for path in folder.iterdir()) == ["step-00000005", "step-00000006"]
-    fit()
+    fit(checkpoints=2)
     assert [path.name for path in folder.iterdir()] == ["step-00000010"]
 
 

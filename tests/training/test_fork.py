@@ -329,3 +329,8 @@ def test_one_device_forks_a_run_of_two():
     fork = fit(recipe=RECIPE, fork=(parent, 7))
     torch.testing.assert_close(fork.model.state_dict(), parent.model.state_dict())
     assert tw.first_difference(parent, fork).step > 7
+
+
+def test_a_fork_that_starts_its_own_ranks_ends_with_its_parents_bits():
+    parent = fit(recipe=RECIPE, devices=2)
+    assert_same_bits(fit(recipe=RECIPE, fork=(parent, 7), devices=2).model, parent.model)

@@ -25,7 +25,9 @@ from thalweg.training.job import Job
 from thalweg.training.mended_faults import mended_faults
 
 STORED = Path(__file__).parents[1] / "stored"
-PLAIN_OPTIONS = types.SimpleNamespace(name=None, config={}, factory=None, hooks=(), root=Path())
+PLAIN_OPTIONS = types.SimpleNamespace(
+    name=None, config={}, factory=None, hooks=(), root=Path(), fork=None
+)
 RESUMED = ({}, {"step": 4})
 FEW_BLOCKS = "Gradient freezing freezes nothing"
 

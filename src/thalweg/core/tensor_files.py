@@ -157,6 +157,9 @@ def _reading(path: Path) -> Iterator[None]:
     except (SafetensorError, ValueError, LookupError) as error:
         message = f"{path} is damaged, or is not a safetensors file: {error}"
         raise DamagedFileError(message) from error
+    except RuntimeError:  # torch's, for a file that is deleted between its header and its mapping
+        path.stat()
+        raise
 
 
 def _array(shape: Any, description: Any, content: Tensor) -> np.ndarray[Any, Any]:

@@ -14,8 +14,6 @@ from thalweg.runs.content_index import ContentIndex, OwnRows
 from thalweg.weights.entries import OnDisk, entries_in, version_of
 from thalweg.weights.references import BASE, MODEL, by_digest, digest_of, lacking
 
-_REFERRING = ("snapshots/step-*.safetensors", "checkpoints/step-*/*.safetensors")
-
 
 class BaseWeights:
     """Holds each tensor under its digest. Most runs have no such file.
@@ -88,7 +86,10 @@ class BaseWeights:
         tensor_files.save(tensors, self.path)
 
     def _referring(self) -> Iterator[Path]:
-        return (path for pattern in _REFERRING for path in sorted(self._folder.glob(pattern)))
+        yield from sorted(self._folder.glob("snapshots/step-*.safetensors"))
+        for checkpoint in sorted(self._folder.glob("checkpoints/step-*")):
+            with suppress(FileNotFoundError):  # a run that is training drops old ones
+                yield from sorted(checkpoint.glob("*.safetensors"))
 
     def _referred(self) -> set[str]:
         return {digest for path in self._referring() for digest in _digests_in(path)}

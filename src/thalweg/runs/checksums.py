@@ -56,6 +56,9 @@ class Checksums:
         self._lock = threading.RLock()
         self._is_changed = False
 
+    def __reduce__(self) -> tuple[type["Checksums"], tuple[Path]]:
+        return type(self), (self._folder,)  # another rank reads the index for itself
+
     def start(self) -> bool:
         """Begin an index unless the run has one, and tell whether it is new."""
         with self._lock:
