@@ -190,7 +190,7 @@ def test_tied_weights_are_once_among_the_best_weights_and_in_the_spike_guards_co
     with pytest.raises(Stop):
         job(hooks=[stop_at(9)])
     run = job()
-    (state,) = run.path.glob("checkpoints/*/state.safetensors")
+    state = max(run.path.glob("checkpoints/*/state.safetensors"))
     assert sum(name.endswith("/1.weight") for name in load_file(state)) == 2
     assert not any(name.endswith("/2.weight") for name in load_file(state))
     assert_same_runs(run, job(root="whole"))
@@ -213,8 +213,8 @@ def test_automatic_checkpoints_count_the_time_of_comparing_frozen_weights(monkey
     for module in checkpointer, checkpoint_schedule:
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock[0]))
     monkeypatch.setattr(BaseWeights, "refer", lambda *args: wait(1) or refer(*args))
-    monkeypatch.setattr(CheckpointFiles, "keep", lambda self, count: saved.append(self.steps()[-1]))
-    fit(steps=30, checkpoint_every="auto", snapshots=0, hooks=[lambda result: wait(3)])
+    monkeypatch.setattr(CheckpointFiles, "drop", lambda self, steps: saved.extend(self.steps()))
+    fit(steps=30, checkpoint_every="auto", checkpoints=2, snapshots=0, hooks=[lambda _: wait(3)])
     assert 2 <= len({*saved}) <= 4
 
 

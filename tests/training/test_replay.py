@@ -125,8 +125,8 @@ def test_a_returned_run_remembers_its_recipe_validation_and_callbacks(name):
     ],
 )
 def test_an_opened_run_needs_no_recipe_that_is_plain(settings):
-    run = fit(residual_net, train=loader(), recipe=tw.Recipe(steps=4, **settings))
-    made = tw.replay(run.path, residual_net, loss, loader(), step=4)
+    run = fit(residual_net, train=loader(), recipe=tw.Recipe(steps=14, **settings))
+    made = tw.replay(run.path, residual_net, loss, loader(), step=14)
     assert_same_bits(made.model, run.model)
 
 
