@@ -275,11 +275,12 @@ class TestDamage:
         assert run.steps_trained == 4
         assert_same_runs(run, fit(root="whole"))
 
-    def test_a_finished_runs_lost_base_costs_only_the_snapshots_that_need_it(self, harm):
+    def test_a_finished_runs_lost_base_costs_only_the_files_that_need_it(self, harm):
         run = fit("momentum")
         harm(run.path / "base.safetensors")
-        (problem,) = maintenance.damage(run.path)
-        assert str(run.snapshots[0]) in problem
+        of_checkpoint, of_snapshot = maintenance.damage(run.path)
+        assert str(min(run.path.glob("checkpoints/*"))) in of_checkpoint
+        assert str(run.snapshots[0]) in of_snapshot
         assert_same_bits(tw.load(run.snapshots[12]), fit("momentum").model)
 
 
@@ -324,7 +325,7 @@ def test_diagnostics_see_whole_weights_also_in_a_model_with_other_frozen_ones():
         plane = landscape(along=along)
         np.testing.assert_allclose(plane.path_loss, expected.path_loss, rtol=1e-6)
         np.testing.assert_allclose(plane.loss, expected.loss, rtol=1e-5)
-    (checkpoint,) = run.path.glob("checkpoints/*")
+    checkpoint = max(run.path.glob("checkpoints/*"))
     line = tw.line(model, loss, loader(), between=(run.snapshots[0], checkpoint))
     assert line.loss[[0, -1]] == pytest.approx(expected.path_loss[[0, -1]], rel=1e-4)
 
@@ -386,4 +387,4 @@ def test_shards_that_start_to_train_late_or_are_tied_resume_with_the_same_bits()
     stored = ["body.weight" in load_file(path) for path in resumed.snapshots.values()]
     assert stored == [False] * 7 + [True] * 6
     # The weight and Adam's two moments.
-    assert size_of(resumed.path / "checkpoints") < 3.5 * FROZEN_BYTES
+    assert size_of(max(resumed.path.glob("checkpoints/*"))) < 3.5 * FROZEN_BYTES
