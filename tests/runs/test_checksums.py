@@ -101,7 +101,8 @@ def ended(request, script):
         sizes = {p: n for p, n in sizes.items() if not p.is_relative_to(folder / "media")}
         rows = (folder / "metrics.jsonl").read_bytes()
         sizes[folder / "metrics.jsonl"] = rows.index(b'{"step": 9')
-        sizes[folder / "digests.bin"] = sizes[folder / "digests.bin"] // 9 * 8
+        for name in ("digests.bin", "samples.bin"):
+            sizes[folder / name] = sizes[folder / name] // 9 * 8
     assert damage(folder) == []
     return folder, sizes
 

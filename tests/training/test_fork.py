@@ -17,6 +17,7 @@ from support.jobs import (
     loss,
     mlp,
     noisy_net,
+    only_run,
     stop_at,
 )
 from support.ranks import on_ranks
@@ -334,3 +335,15 @@ def test_one_device_forks_a_run_of_two():
 def test_a_fork_that_starts_its_own_ranks_ends_with_its_parents_bits():
     parent = fit(recipe=RECIPE, devices=2)
     assert_same_bits(fit(recipe=RECIPE, fork=(parent, 7), devices=2).model, parent.model)
+
+
+def test_a_fork_that_starts_over_takes_its_new_copies_for_no_damage():
+    parent = fit(noisy_net, recipe=RECIPE, root="parent")
+    job = {"model": noisy_net, "recipe": LOWER, "fork": (parent, 7)}
+    with pytest.raises(Stop):
+        fit(**job, hooks=[stop_at(12)])
+    clean(only_run().path, ["checkpoints"], force=True)
+
+    again = fit(**job)
+    assert damage(again.path) == []
+    assert_same_run(again, fit(**job, root="unbroken"))

@@ -63,6 +63,7 @@ def copy_records(
     damaged = damaged_files(parent.path)
     for path in damaged.keys() & {parent.metrics, parent.digests, parent.samples, parent.layers}:
         warn(f"{damaged[path]}, and the fork starts with a copy of it. Training is not affected.")
+    fork.checksums.drop(fork.checksums.paths())  # of a start that has left no checkpoint
     copy_rows(parent.metrics, fork.metrics, step, with_last_validation=is_validated)
     for source in filter(Path.is_file, (parent.digests, parent.samples, parent.layers)):
         with files.atomic(fork.path / source.name) as temporary:
