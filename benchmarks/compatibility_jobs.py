@@ -276,7 +276,8 @@ def columns(prefix: str, history: History) -> Result:
         f"{prefix}/{name}": [repr(value) for value in np.asarray(column, object).tolist()]
         for name, column in history.items()
         # Earlier releases leave out a column that has no value.
-        if name != "seconds" and not (name in OPTIONAL_COLUMNS and np.isnan(column).all())
+        if name != "seconds"
+        and not (name in OPTIONAL_COLUMNS and np.isnan(np.asarray(column, float)).all())
     }
 
 
