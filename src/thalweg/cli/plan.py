@@ -25,7 +25,6 @@ from thalweg.cli.values import (
 from thalweg.core.checks import check_int
 from thalweg.core.losses import LOSSES
 from thalweg.core.seeding import RNGState
-from thalweg.core.settings import Settings
 from thalweg.engine.recipe import Recipe
 from thalweg.parallel.devices import listed as listed_devices
 from thalweg.parallel.process_group import is_a_rank
@@ -40,7 +39,7 @@ from thalweg.training.fit import fit
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Fork(Settings):
+class _Fork:
     """A job file's table `fork`."""
 
     run: str

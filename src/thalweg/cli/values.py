@@ -1,6 +1,7 @@
 """Converting TOML values to the arguments of a function or a class, by its annotations."""
 
 import copy
+import dataclasses
 import inspect
 import re
 import types
@@ -17,12 +18,9 @@ from pydantic import TypeAdapter, ValidationError
 from thalweg.cli.job_file import FROM, JobError, Table
 from thalweg.cli.user_code import is_reference, resolve
 from thalweg.core.checks import unknown
-from thalweg.core.settings import Settings
 from thalweg.engine.boost.dim_reduce import DimReduce
 from thalweg.optim.schedules import Schedule, WarmupCosine
-from thalweg.runs.retention import Checkpoints
 from thalweg.runs.run import Run
-from thalweg.runs.snapshots import Snapshots
 
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _NUMBERS: dict[type, TypeAdapter[Any]] = {int: TypeAdapter(int), float: TypeAdapter(float)}
@@ -191,7 +189,7 @@ def errors_at(key: str, table: Table | None = None) -> Iterator[None]:
 
 
 def _is_tabled(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, Settings | Snapshots | Checkpoints)
+    return isinstance(kind, type) and dataclasses.is_dataclass(kind)
 
 
 def _check_arguments(
