@@ -27,6 +27,7 @@ from thalweg.runs.directory import RunDirectory
 from thalweg.runs.record import Record
 from thalweg.runs.run import Run
 from thalweg.training.recorded_recipe import recipe_of_run
+from thalweg.training.recorded_run import RecordedRun
 
 _LIKE_THE_WEIGHT = ("exp_avg", "exp_avg_sq", "momentum_buffer", "sum")
 
@@ -89,16 +90,15 @@ def _next_update(
     if isinstance(schedule, Plateau):
         schedule.load_state_dict(state["schedule"])
         if state["position"]["validated_step"] < state["steps"]:  # a validation may have followed
-            for value in _validated(run, schedule.metric, state["steps"]):
-                schedule.step(value)
+            _apply_validation(schedule, RecordedRun(run), state["steps"])
     ratios = optimizers.rate_ratios(state["steps"] + 1, "")
     return NextUpdate(build.next_rate(schedule, state["updates"]), ratios, as_clip(recipe.clip))
 
 
-def _validated(run: Run, metric: str, step: int) -> list[float]:
-    history = run.history
-    values = history[metric][history["step"] == step].tolist() if metric in history else []
-    return [value for value in values if not math.isnan(value)]
+def _apply_validation(schedule: Plateau, recorded: RecordedRun, step: int) -> None:
+    value = recorded.value(schedule.metric, step) if schedule.metric in recorded.history else None
+    if value is not None and not math.isnan(value):
+        schedule.step(value)
 
 
 def _check_fit(moments: Mapping[Any, Any], parameters: list[Tensor]) -> None:
