@@ -158,7 +158,7 @@ def _reading(path: Path) -> Iterator[None]:
         message = f"{path} is damaged, or is not a safetensors file: {error}"
         raise DamagedFileError(message) from error
     except RuntimeError:  # torch's, for a file that is deleted between its header and its mapping
-        path.stat()
+        path.stat()  # raises FileNotFoundError in that case
         raise
 
 
