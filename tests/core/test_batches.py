@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from thalweg.core.batches import rows_of, sample_count
+from thalweg.core.batches import clone, cpu_copy, rows_of, sample_count
 
 IMAGES = [torch.ones(3, 4 + i, 5) for i in range(4)]
 ROWS = torch.ones(5, 2)
@@ -46,3 +46,12 @@ def test_a_list_of_images_is_cut_between_its_images():
 
 def test_packed_sequences_are_not_cut():
     assert rows_of((pack_sequence([ROWS, ROWS]), torch.ones(2)), slice(1)) is None
+
+
+@pytest.mark.parametrize("copy", [clone, cpu_copy])
+def test_a_copy_of_packed_sequences_can_be_changed_in_place(copy):
+    packed = pack_sequence([ROWS[:3], ROWS], enforce_sorted=False)
+    (copied,) = copy((packed,))
+    assert all(map(torch.equal, copied, packed))
+    copied.data.zero_()
+    assert packed.data.eq(1).all()

@@ -57,6 +57,11 @@ def test_shared_memory_and_clashing_paths_are_kept_apart():
     assert spelled(tw.load(PATH)) == spelled(state)
 
 
+def test_a_negated_view_keeps_its_sign():
+    imaginary = torch.tensor(1 + 2j).conj().imag
+    assert tw.load(tw.save([imaginary], PATH)) == [-2]
+
+
 def test_what_would_need_pickle_is_named_and_the_old_file_stays():
     tw.save([1], PATH)
     with pytest.raises(TypeError, match="model/extra, a object"):

@@ -1,8 +1,6 @@
-"""Borrowing the user's model: its modes, its buffers and its weights."""
+"""Building and unwrapping the user's model, and reading and loading its weights and buffers."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from copy import deepcopy
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
@@ -10,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from thalweg.core import torch_compat
-from thalweg.core.batches import clone, cpu_copy
+from thalweg.core.batches import clone
 from thalweg.core.seeding import RNGState
-from thalweg.core.torch_compat import COMPILED_CHILD, children, foreach, own_buffers
+from thalweg.core.torch_compat import COMPILED_CHILD, children, own_buffers
 
 ModelSource = nn.Module | Callable[[], nn.Module]
 
@@ -187,17 +185,6 @@ def overwrite(tensor: Tensor, value: Tensor) -> None:
         tensor.data.copy_(value)
 
 
-def refill(container: Any, content: Any) -> None:
-    """Give a list, a deque, a dict or a set this content in place."""
-    # Emptied only if need be, since Ctrl-C at that moment would leave a module without attributes.
-    if list(map(id, container)) != list(map(id, content)):
-        container.clear()
-    if isinstance(container, dict | set):
-        container.update(content)
-    elif not container:
-        container.extend(content)
-
-
 def _places(
     model: nn.Module, state: Mapping[str, Any]
 ) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
@@ -219,85 +206,3 @@ def _replace_buffer(module: nn.Module, key: str, saved: Tensor, default: torch.d
     current = own_buffers(module)[key]
     moved = saved.to(default, copy=True) if current is None else saved.to(current, copy=True)
     torch_compat.set_buffers(module, {key: moved})
-
-
-class BufferBackup:
-    """Copies of buffers and extra state, to undo a forward pass that must leave no trace.
-
-    A layer that has replaced or added a buffer also gets its plain attributes back, since those
-    describe the buffer, as the length of a cache does.
-    """
-
-    def __init__(self, owners: list[nn.Module], *, on_cpu: bool = False) -> None:
-        self._slots = [(module, own_buffers(module), vars(module).copy()) for module in owners]
-        self._buffers = [b for _, slots, _ in self._slots for b in slots.values() if b is not None]
-        self._values = (cpu_copy if on_cpu else _clones)(self._buffers) if self._buffers else []
-        self._extras = [(m, deepcopy(m.get_extra_state())) for m in owners if _has_extra_state(m)]
-
-    @staticmethod
-    def owners(*models: nn.Module) -> list[nn.Module]:
-        """Return the modules that may have or get such state. A hot loop can look them up once."""
-        return [
-            module
-            for model in models
-            for module in model.modules()
-            if own_buffers(module) or not type(module).__module__.startswith("torch.nn.")
-        ]
-
-    def restore(self) -> None:
-        """Undo changes in place, and assignments and registrations of new tensors too."""
-        for module, slots, attributes in self._slots:
-            now = own_buffers(module)
-            if any(key not in slots or slots[key] is not buffer for key, buffer in now.items()):
-                for key in now.keys() - slots.keys():
-                    delattr(module, key)
-                torch_compat.set_buffers(module, slots)
-                rebind(module, attributes)
-        for buffer, value in zip(self._buffers, self._values, strict=True):
-            overwrite(buffer, value)
-        for module, extra in self._extras:
-            module.set_extra_state(deepcopy(extra))
-
-
-def rebind(owner: object, before: Mapping[str, Any]) -> None:
-    """Undo assignments to an object's attributes, given a copy of its `vars`.
-
-    Modes and methods stay, since Thalweg switches them itself. So do layers and parameters.
-    """
-    now = vars(owner)
-    members: Collection[str] = ()
-    if isinstance(owner, nn.Module):
-        members = {*children(owner).keys(), *torch_compat.own_parameters(owner), "training"}
-    for key in {*now, *before}.difference(members):
-        if callable(now.get(key)) or callable(before.get(key)):
-            continue
-        if key in before:
-            now[key] = before[key]
-        else:
-            del now[key]
-
-
-def _clones(tensors: list[Tensor]) -> list[Tensor]:
-    """Copy tensors with one kernel for each dtype, rather than one for each tensor."""
-    groups: dict[object, list[Tensor]] = {}
-    for tensor in tensors:
-        groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
-    with torch.no_grad():
-        copies = {key: iter(foreach.clone(group)) for key, group in groups.items()}
-    return [next(copies[tensor.device, tensor.dtype]) for tensor in tensors]
-
-
-def _has_extra_state(module: nn.Module) -> bool:
-    kind = type(module)
-    scripted = issubclass(kind, torch.jit.ScriptModule)
-    return not scripted and kind.set_extra_state is not nn.Module.set_extra_state
-
-
-@contextmanager
-def keeping_buffers(model: nn.Module) -> Iterator[None]:
-    """Give `model` its buffers back when the block ends."""
-    backup = BufferBackup(BufferBackup.owners(model))
-    try:
-        yield
-    finally:
-        backup.restore()

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from thalweg.core import models, torch_compat
-from thalweg.core.backups import ModelBackup
+from thalweg.core.backups import ModelBackup, keeping_buffers
 from thalweg.core.notices import warn
 from thalweg.core.tensor_files import is_dense
 from thalweg.weights.bits import bit_sum, has_value
@@ -127,7 +127,7 @@ def borrowing_weights(model: nn.Module) -> Iterator[None]:
     backup = WeightBackup(model)
     sums = {parameter: bit_sum(parameter) for parameter in backup.spared}
     try:
-        with models.keeping_buffers(model):
+        with keeping_buffers(model):
             yield
     finally:
         backup.restore()

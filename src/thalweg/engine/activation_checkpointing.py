@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from thalweg.core import models
+from thalweg.core.backups import BufferBackup
 from thalweg.core.seeding import RNGState
 from thalweg.engine.attributes import Attributes
 from thalweg.engine.change_detection import Contents, items_of
@@ -52,7 +53,7 @@ class _Layer:
 
     def __init__(self, module: nn.Module, rng: RNGState) -> None:
         self.module, self._rng = module, rng
-        self._owners = models.BufferBackup.owners(module)
+        self._owners = BufferBackup.owners(module)
         self._attributes = Attributes(module, {}, nn.ModuleList())
 
     def checkpointed(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +80,7 @@ class _Layer:
     def _backup(self, arguments: Any) -> Restore:
         return in_turn(
             [
-                models.BufferBackup(self._owners).restore,
+                BufferBackup(self._owners).restore,
                 self._attributes.deep_backup(with_tensors=True),
                 Contents(_containers_in(arguments, _DEEPEST)).restore,
                 partial(self._rng.load_state_dict, self._rng.state_dict()),

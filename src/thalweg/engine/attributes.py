@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from thalweg.core import models, torch_compat
+from thalweg.core import backups, models, torch_compat
 from thalweg.core.batches import clone, tensors, to_device
 from thalweg.core.fingerprint.origin import is_library_module
 from thalweg.core.metrics import is_metric
@@ -80,7 +80,7 @@ class Attributes:
             if self._structure() == structure:
                 for owner, attributes in saved:
                     if not _has_new_objects(owner, attributes):
-                        models.rebind(owner, attributes)
+                        backups.rebind(owner, attributes)
 
         return restore
 
@@ -210,7 +210,7 @@ def _refilled(target: Any, content: Any) -> Any:
     elif isinstance(target, np.ndarray):
         target[...] = content
     elif isinstance(target, list | deque | dict | set):
-        models.refill(target, content)
+        backups.refill(target, content)
     else:
         return content
     return target

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from thalweg.core import models, torch_compat
+from thalweg.core.backups import refill
 
 _BY_VALUE = (type(None), int, float, complex, str, bytes, np.generic, torch.device)
 _CONTAINERS = (list, tuple, dict, set, deque)
@@ -54,7 +55,7 @@ class Contents:
         """Write only to those that have changed, since the others may not allow it."""
         for container, content in self._containers:
             if [*map(id, items_of(container))] != [*map(id, items_of(content))]:
-                models.refill(container, content)
+                refill(container, content)
         for array, entries in self._arrays:
             if array.tobytes() != entries.tobytes():
                 array[...] = entries

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from thalweg.core import models
-from thalweg.core.backups import ModelBackup
+from thalweg.core.backups import BufferBackup, ModelBackup
 from thalweg.engine.state import Restore, RowFunction, StateRegistry
 
 
@@ -38,7 +38,7 @@ class Buffers:
 
     def __init__(self, module: nn.Module, *, persistent: bool) -> None:
         self._module, self._persistent = module, persistent
-        self._owners = models.BufferBackup.owners(module)
+        self._owners = BufferBackup.owners(module)
 
     def state_dict(self) -> dict[str, Tensor]:
         left_out = {} if self._persistent else models.weights_of(self._module)
@@ -48,7 +48,7 @@ class Buffers:
         models.load_buffers(self._module, state)
 
     def backup(self) -> Restore:
-        return models.BufferBackup(self._owners).restore if self._owners else lambda: None
+        return BufferBackup(self._owners).restore if self._owners else lambda: None
 
     def restart_point(self) -> Restore:
         """Cover the whole module, unless `Weights` does: a loss may update its teacher."""

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from thalweg.core import metrics, models, modes
+from thalweg.core.backups import keeping_buffers
 from thalweg.core.batches import PaddingBatch, clone, to_device
 from thalweg.core.checks import known_name
 from thalweg.core.objective import Losses, Objective, at_step_of
@@ -76,7 +77,7 @@ class Evaluator:
         with (
             self._rng.preserved(),
             modes.evaluating(self._everything),
-            models.keeping_buffers(self._everything),
+            keeping_buffers(self._everything),
             metrics.counting(self._metrics, ranks.gather, ranks.is_rank_zero),
         ):
             try:

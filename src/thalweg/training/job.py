@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from thalweg.core import models, modes
 from thalweg.core.access_log import Access, AccessLog
+from thalweg.core.backups import keeping_buffers
 from thalweg.core.batches import clone, to_device
 from thalweg.core.checks import unknown
 from thalweg.core.fingerprint import UnfingerprintableError, generators_in
@@ -168,7 +169,7 @@ class Job:
             stack.callback(self.source.close)
             stack.callback(self.val.close)
             stack.callback(forget_updates, self.model)
-            stack.enter_context(models.keeping_buffers(self.aux_modules))
+            stack.enter_context(keeping_buffers(self.aux_modules))
 
             if any(map(nn.parameter.is_lazy, [*self.model.parameters(), *self.model.buffers()])):
                 with modes.evaluating(self.model):  # to give lazy layers their shapes

@@ -8,6 +8,7 @@ from typing import Any, Concatenate, ParamSpec
 from torch import nn
 
 from thalweg.core import models
+from thalweg.core.backups import keeping_buffers
 from thalweg.core.notices import logger
 from thalweg.core.probes import Probe, is_probed
 from thalweg.engine.result import StepResult
@@ -163,7 +164,7 @@ class Observers:
             with (
                 job.source.rng.preserved(),
                 job.rng.seeded(job.recipe.seed, "probe", step),
-                models.keeping_buffers(job.aux_modules),
+                keeping_buffers(job.aux_modules),
                 gathered_model(job) as model,
             ):
                 values = self._probes[index](model)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from thalweg.core import dispatch, models, modes
+from thalweg.core.backups import keeping_buffers
 from thalweg.core.batches import PaddingBatch, cpu_copy, is_texts, map_leaves, to_device
 from thalweg.core.fingerprint import generators_in
 from thalweg.core.notices import warn
@@ -51,7 +52,7 @@ def predict(
             moved_to(model, ranks.device) as device,
             (rng := RNGState(device, generators_in((model, forward)))).preserved(),
             modes.evaluating(model),
-            models.keeping_buffers(model),
+            keeping_buffers(model),
             eval_data.once() as batches,
         ):
             for position, batch in enumerate(batches):

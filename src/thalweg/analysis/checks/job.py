@@ -20,6 +20,7 @@ from thalweg.analysis.checks.tracing.positions import Positions
 from thalweg.analysis.checks.tracing.predictions import Prediction, predictions_in
 from thalweg.analysis.checks.tracing.recorder import record
 from thalweg.core import models, modes
+from thalweg.core.backups import keeping_buffers
 from thalweg.core.batches import clone, to_device
 from thalweg.core.objective import Losses, Objective
 from thalweg.diagnostics.weight_backup import watching_writes
@@ -225,7 +226,7 @@ class CheckedJob:
         everything = nn.ModuleList([self.model, self._aux_modules])
         with ExitStack() as stack:
             stack.enter_context(watching_writes())
-            stack.enter_context(models.keeping_buffers(everything))
+            stack.enter_context(keeping_buffers(everything))
             if training:
                 stack.enter_context(modes.training(self.model))
             else:

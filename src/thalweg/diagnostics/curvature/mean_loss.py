@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from thalweg.core import models, modes
+from thalweg.core.backups import keeping_buffers
 from thalweg.core.batches import to_device
 from thalweg.core.checks import check_int
 from thalweg.core.objective import Loss, Objective, at_step_of
@@ -122,7 +123,7 @@ def mean_loss_of(
         moved_to(model, devices),
         (rng := objective.rng(model)).preserved(),
         modes.evaluating(aux),
-        models.keeping_buffers(everything),
+        keeping_buffers(everything),
         borrowing_weights(model),  # which a layer may constrain as it runs
         twice_differentiable(everything),
     ):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from thalweg.core import batches, dispatch, models, modes
+from thalweg.core.backups import keeping_buffers
 from thalweg.core.checks import check_int
 from thalweg.core.norms import widened
 from thalweg.core.objective import Loss, Objective, at_step_of
@@ -88,7 +89,7 @@ def features(
         with (
             objective.rng(model).seeded(seed, "embedding"),
             modes.evaluating(everything),
-            models.keeping_buffers(everything),
+            keeping_buffers(everything),
             closing(_labelled(data, labels, samples, seed)) as labelled,
         ):
             for batch, chosen, its_labels in labelled:

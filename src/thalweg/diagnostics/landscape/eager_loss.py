@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from thalweg.core import models, modes
-from thalweg.core.backups import ModelBackup
+from thalweg.core.backups import BufferBackup, ModelBackup
 from thalweg.core.batches import clone, sample_count, to_device
 from thalweg.core.norms import widest_float
 from thalweg.core.objective import Objective
@@ -39,7 +39,7 @@ class EagerLoss:
         self.batches = [to_device(batch, self.device) for batch in batches]
         self.own = dict(snapshot_of(model))
         self._aux = objective.aux_modules(model)
-        self._buffer_owners = models.BufferBackup.owners(model, self._aux)
+        self._buffer_owners = BufferBackup.owners(model, self._aux)
         self._rng = objective.rng(model)
         self._wide = widest_float(self.device)
         self._observed: dict[frozenset[str], bool] = {}
@@ -116,7 +116,7 @@ class EagerLoss:
     ) -> list[Scalars]:
         """Call the loss on the batches, or on the first `count`, without waiting for it."""
         # No point may see what another did in place, to a batch or to a buffer.
-        buffers = models.BufferBackup(self._buffer_owners)
+        buffers = BufferBackup(self._buffer_owners)
         # Nor the copies of the weights that an autocast within the loss keeps.
         torch.clear_autocast_cache()
         try:

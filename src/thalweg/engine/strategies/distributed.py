@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from thalweg.core import models, torch_compat
+from thalweg.core import torch_compat
+from thalweg.core.backups import BufferBackup
 from thalweg.core.batches import PaddingBatch
 from thalweg.core.norms import multiply_
 from thalweg.core.scores import Score
@@ -56,7 +57,7 @@ class Distributed(SingleDevice):
         stored = {id(tensor) for tensor in self.model.state_dict(keep_vars=True).values()}
         self._stored_buffers = [
             (owner, key)
-            for owner in models.BufferBackup.owners(model)
+            for owner in BufferBackup.owners(model)
             for key, buffer in torch_compat.own_buffers(owner).items()
             if id(buffer) in stored
         ]
