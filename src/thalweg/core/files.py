@@ -16,7 +16,8 @@ from thalweg.core.notices import logger
 
 OWN_THREAD = "thalweg-store"  # starts the name of a thread whose file accesses are never the job's
 _PARTIAL = ".partial-"
-_PROTOCOL = re.compile(r"[a-z][a-z0-9+]+:")
+# Two letters at least, since "C://" is a drive. fsspec chains protocols with "::".
+_PROTOCOL = r"(?:\w+::)*[A-Za-z][\w+.-]+:"
 # Some network and FUSE file systems cannot sync, most often a folder. Other errors lose data.
 _NO_SYNC = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP}
 
@@ -88,10 +89,15 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def is_url(place: object) -> bool:
+    """Tell whether a root or a run is named by a URL."""
+    return re.match(f"{_PROTOCOL}//", str(place)) is not None
+
+
 def refuse_url(path: Path) -> None:
     """Raise if a URL has been made a path, and would become a folder with a name such as "s3:"."""
     for index, part in enumerate(path.parts[:-1] if ":" in str(path) else ()):
-        if _PROTOCOL.fullmatch(part) and not Path(*path.parts[: index + 1]).is_dir():
+        if re.fullmatch(_PROTOCOL, part) and not Path(*path.parts[: index + 1]).is_dir():
             raise ValueError(
                 f"A path on this machine is needed here, but {part}//... is a URL. Only a root or "
                 "a run can be one, and it must be given as text, not as a Path."

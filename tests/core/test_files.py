@@ -1,0 +1,14 @@
+from pathlib import Path
+
+import pytest
+
+from thalweg.core import files
+
+
+@pytest.mark.parametrize("protocol", ["s3", "S3", "simplecache::s3", "my-store"])
+def test_no_url_is_written_to_as_a_folder(protocol):
+    url = f"{protocol}://bucket/notes.txt"
+    assert files.is_url(url)
+    with pytest.raises(ValueError, match="is a URL"):
+        files.write_text(Path(url), "")
+    assert [*Path().iterdir()] == []
