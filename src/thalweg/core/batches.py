@@ -141,7 +141,13 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 def clone(batch: Any) -> Any:
     """Return a batch that in-place operations can change without harm to this one."""
-    return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, batch)
+
+    def cloned(leaf: Any) -> Any:
+        if isinstance(leaf, PackedSequence):
+            return PackedSequence(leaf.data.clone(), *leaf[1:])
+        return leaf.clone() if isinstance(leaf, Tensor) else leaf
+
+    return map_leaves(cloned, batch)
 
 
 def cpu_copy(state: Any) -> Any:
@@ -150,6 +156,8 @@ def cpu_copy(state: Any) -> Any:
     def copied(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return leaf.detach().to("cpu", copy=True)
+        if isinstance(leaf, PackedSequence):
+            return PackedSequence(*map(copied, leaf))
         return leaf.copy() if isinstance(leaf, np.ndarray | set) else leaf
 
     return map_leaves(copied, state)
