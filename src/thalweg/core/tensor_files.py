@@ -280,7 +280,7 @@ class _Encoder:
         if isinstance(tensor, LazyTensor):
             self.tensors[name] = tensor
             return name
-        tensor = tensor.detach().cpu().contiguous()
+        tensor = tensor.detach().cpu().resolve_neg().contiguous()
         # safetensors refuses shared memory, and a strict `load_state_dict` wants both tied keys.
         if tensor.untyped_storage().data_ptr() in self._storages:
             tensor = tensor.clone()
