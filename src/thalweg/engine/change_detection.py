@@ -11,6 +11,7 @@ from torch import Tensor
 
 from thalweg.core import models, torch_compat
 from thalweg.core.backups import refill
+from thalweg.core.fingerprint.bulk import byte_tensor
 
 _BY_VALUE = (type(None), int, float, complex, str, bytes, np.generic, torch.device)
 _CONTAINERS = (list, tuple, dict, set, deque)
@@ -80,17 +81,13 @@ def items_of(container: Any) -> Iterator[Any]:
 
 def have_same_bits(first: Tensor, second: Tensor) -> bool:
     """Compare dense tensors of any dtype, such that NaN equals itself."""
-    return torch.equal(_bytes(first), _bytes(second).to(first.device))
+    return torch.equal(byte_tensor(first), byte_tensor(second).to(first.device))
 
 
 def is_dense(value: Any) -> bool:
     """Tell a plain tensor whose entries can be read."""
     is_strided = type(value) is Tensor and value.layout is torch.strided
     return is_strided and not (value.is_meta or value.is_quantized)
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8)
 
 
 def _walk(value: Any, depth: int) -> Iterator[Any]:

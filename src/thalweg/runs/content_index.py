@@ -7,9 +7,10 @@ import torch
 import xxhash
 from torch import Tensor
 
+from thalweg.core.fingerprint.bulk import byte_tensor
 from thalweg.core.tensor_files import Reference, is_dense
 from thalweg.weights.entries import OnDisk
-from thalweg.weights.references import bytes_of, digest_of
+from thalweg.weights.references import digest_of
 
 OwnRows = Callable[[Any], Any]
 
@@ -69,7 +70,7 @@ def checksum_of(tensor: Tensor) -> str:
     factors = torch.empty(2, _ROW, dtype=torch.int64, device="cpu")
     factors = factors.random_(-(2**63), None, generator=seeded).to(tensor.device)
     sums: list[Tensor] = []
-    for chunk in bytes_of(tensor).split(_CHUNK):
+    for chunk in byte_tensor(tensor).split(_CHUNK):
         padded = torch.cat([chunk, chunk.new_zeros(-len(chunk) % (4 * _ROW))])
         words = padded.view(torch.int32).view(-1, _ROW).long()
         sums += ((words * row).sum(1) for row in factors)
@@ -83,4 +84,4 @@ def _is_on_host(tensor: Tensor) -> bool:
 
 
 def _prefix(tensor: Tensor) -> bytes:
-    return bytes(bytes_of(tensor.detach().reshape(-1)[:_PREFIX]).tolist())
+    return bytes(byte_tensor(tensor.detach().reshape(-1)[:_PREFIX]).tolist())

@@ -7,9 +7,9 @@ from torch import nn
 
 from thalweg.core import models
 from thalweg.core.batches import map_leaves
+from thalweg.core.fingerprint.bulk import byte_tensor
 from thalweg.core.tensor_files import view_of
 from thalweg.runs.content_index import is_referable
-from thalweg.weights.references import bytes_of
 
 
 def with_ties(state: Any, model: nn.Module) -> Any:
@@ -38,4 +38,4 @@ def _are_equal(first: Any, second: Any) -> bool:
         return False
     if (first.dtype, first.shape, first.device) != (second.dtype, second.shape, second.device):
         return False
-    return view_of(first) == view_of(second) or torch.equal(bytes_of(first), bytes_of(second))
+    return view_of(first) == view_of(second) or torch.equal(byte_tensor(first), byte_tensor(second))

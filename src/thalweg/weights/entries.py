@@ -12,6 +12,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from thalweg.core.fingerprint.bulk import bytes_of
+
 _SMALL = 2**16  # bytes that are cheaper to read than to map
 
 
@@ -94,7 +96,7 @@ def spill(tensor: Tensor) -> Entry:
     path = Path(name)
     try:
         with os.fdopen(descriptor, "wb") as file:
-            file.write(tensor.view(-1).view(torch.uint8).numpy().data)
+            file.write(bytes_of(tensor))
     except OSError as error:
         path.unlink()
         error.add_note(f"Converted weights are kept in {path.parent}. Set TMPDIR to move them.")

@@ -13,11 +13,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import torch
 import xxhash
 from torch import Tensor
 
 from thalweg.core import tensor_files
+from thalweg.core.fingerprint.bulk import byte_tensor
 from thalweg.core.tensor_files import Reference
 from thalweg.weights.entries import OnDisk, entries_in
 
@@ -71,16 +71,10 @@ def by_digest(path: Path) -> Mapping[str, OnDisk]:
 def digest_of(tensor: Tensor) -> str:
     """Digest a dense tensor's dtype, shape and bits."""
     digest = xxhash.xxh3_128(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
-    content = bytes_of(tensor).cpu()
+    content = byte_tensor(tensor).cpu()
     # Not `numpy()`, which forbids resizing the model's own tensor for good.
     digest.update(memoryview((ctypes.c_char * len(content)).from_address(content.data_ptr())))
     return digest.hexdigest()
-
-
-def bytes_of(tensor: Tensor) -> Tensor:
-    """Return a dense tensor's entries in order, as bytes on its device."""
-    # Not `flatten`, which leaves a tensor of one entry its stride.
-    return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 @lru_cache(maxsize=8)

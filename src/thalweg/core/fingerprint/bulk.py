@@ -82,11 +82,17 @@ def _digest(block: Bulk) -> bytes:
     return hashlib.sha256(bytes_of(block)).digest()
 
 
+def byte_tensor(tensor: Tensor) -> Tensor:
+    """Return a dense tensor's entries in row-major order, as bytes on its device."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # Not `flatten`, which leaves a tensor of one entry its stride.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
 def bytes_of(bulk: Bulk) -> memoryview:
     """Return the values in row-major order."""
     if isinstance(bulk, Tensor):
-        dense = bulk.detach().cpu().resolve_conj().resolve_neg().contiguous()
-        flat = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+        flat = byte_tensor(bulk.detach().cpu())
         # `numpy()` forbids resizing a tensor for good, and quantization resizes small buffers.
         return (flat.clone() if len(flat) <= _SAMPLE else flat).numpy().data
     return np.ascontiguousarray(bulk).reshape(-1).view(np.uint8).data
