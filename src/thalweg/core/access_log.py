@@ -82,17 +82,15 @@ class AccessLog:
         if threading.get_ident() == self._thread:
             if caller == "user" or (caller == "thalweg" and self._libraries):
                 self._accesses |= dict.fromkeys(accesses)
-        elif _is_own(thread := threading.current_thread()) or thread in self._unrelated:
+        elif (one := threading.current_thread()) in self._unrelated or one.name.startswith(
+            OWN_THREAD
+        ):
             return  # a monitor, say
         elif caller == "user" or (caller is None and self._libraries):
             # It may load for the job, or have nothing to do with it.
             for kind, name in accesses:
                 if kind != "external":
                     self.add("named" if kind == "read" else kind, name)
-
-
-def _is_own(thread: threading.Thread) -> bool:
-    return thread.name.startswith(OWN_THREAD)
 
 
 def _empty_log(libraries: bool) -> AccessLog:

@@ -233,9 +233,8 @@ class _Encoder:
                 layout = next(name for name in _COMPRESSED if _COMPRESSED[name] is value.layout)
                 return {"compressed": self.encode(value.to_sparse_coo(), path), "layout": layout}
             case Tensor() if value.is_complex():
-                return {
-                    "complex tensor": self.encode(torch.view_as_real(value.resolve_conj()), path)
-                }
+                parts = torch.view_as_real(value.resolve_conj())
+                return {"complex tensor": self.encode(parts, path)}
             case Tensor() if value.layout is torch.strided and not value.is_quantized:
                 if self._tied_once and is_dense(value) and view_of(value) in self._views:
                     return {"tensor": self._views[view_of(value)][0]}
@@ -255,9 +254,8 @@ class _Encoder:
             case list():
                 return each(value)
             case tuple() | set() | frozenset():
-                return {
-                    next(n for n, k in _COLLECTIONS.items() if isinstance(value, k)): each(value)
-                }
+                kind = next(name for name, cls in _COLLECTIONS.items() if isinstance(value, cls))
+                return {kind: each(value)}
             case Mapping():
                 pairs = [[within("key", key), within(key, item)] for key, item in value.items()]
                 return {"ordered dict" if isinstance(value, OrderedDict) else "dict": pairs}
@@ -290,9 +288,9 @@ class _Encoder:
 
     def _first_name(self, tensor: Tensor, name: str) -> str:
         """Refer to a tied tensor by one name, so that it is tied again when it is loaded."""
-        return (
-            self._views.setdefault(view_of(tensor), (name, tensor))[0] if tensor.numel() else name
-        )
+        if not tensor.numel():
+            return name
+        return self._views.setdefault(view_of(tensor), (name, tensor))[0]
 
 
 class _Decoder:

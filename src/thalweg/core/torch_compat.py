@@ -25,9 +25,8 @@ COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` set
 MODULE_INTERNALS = frozenset(vars(nn.Module())) | {COMPILED_CALL}  # torch's own attributes
 EXTRA_STATE = "_extra_state"  # ends the key of a module's extra state in its `state_dict`
 STATE_METADATA = "_metadata"  # the attribute of a `state_dict` that holds its modules' versions
-OPTIMIZER_HOOKS = frozenset(  # the attributes in which an optimizer keeps the hooks of `step`
-    {"_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"}
-)
+# The attributes in which an optimizer keeps the hooks of `step`.
+OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 COMPILER_CALLS = (  # by module and name, the functions that are running while kernels are compiled
     ("torch._dynamo.convert_frame", "_compile"),
     ("torch._inductor.compile_fx", "compile_fx_inner"),
@@ -154,8 +153,7 @@ def step_hooks(optimizer: Optimizer) -> list[Any] | None:
     """Return the hooks that `optimizer.step` runs, or None if there is no way to tell."""
     everyones = sys.modules[Optimizer.__module__]
     tables = (
-        getattr(optimizer, "_optimizer_step_pre_hooks", None),
-        getattr(optimizer, "_optimizer_step_post_hooks", None),
+        *(getattr(optimizer, name, None) for name in OPTIMIZER_HOOKS),
         getattr(everyones, "_global_optimizer_pre_hooks", None),
         getattr(everyones, "_global_optimizer_post_hooks", None),
     )

@@ -13,6 +13,7 @@ from thalweg.core import files, tensor_files
 from thalweg.core.torch_compat import STATE_METADATA
 from thalweg.weights import pickles, references
 from thalweg.weights.entries import Entry, OnDisk, entries_in
+from thalweg.weights.names import prefix_of
 
 INDEX = ".index.json"
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".pth.tar", INDEX)
@@ -68,13 +69,8 @@ def metadata_in(state: Mapping[Any, Any]) -> dict[str, Any]:
     for key, value in [("", state), *_nested(state)]:
         notes = getattr(value, "__dict__", {}).get(STATE_METADATA)  # a config answers any getattr
         if isinstance(value, Mapping) and isinstance(notes, Mapping):
-            found |= {dotted(key) + dotted(module): note for module, note in notes.items()}
+            found |= {prefix_of(key) + prefix_of(name): note for name, note in notes.items()}
     return found
-
-
-def dotted(module: str) -> str:
-    """Return the prefix of the keys of the module with this name."""
-    return f"{module}." if module else ""
 
 
 def _nested(state: Mapping[Any, Any], depth: int = 0) -> Iterator[tuple[str, Any]]:

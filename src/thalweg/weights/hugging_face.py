@@ -13,8 +13,7 @@ from typing import Any
 from torch import nn
 
 from thalweg.weights.entries import Entry, spill, writable
-from thalweg.weights.formats import dotted
-from thalweg.weights.names import bare
+from thalweg.weights.names import bare, prefix_of
 
 
 def pretrained_in(model: nn.Module) -> dict[str, Any]:
@@ -22,7 +21,7 @@ def pretrained_in(model: nn.Module) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, module in model.named_modules():
         if any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__):
-            found.setdefault(dotted(bare(name)), module)
+            found.setdefault(prefix_of(bare(name)), module)
     return found
 
 
@@ -64,9 +63,8 @@ def _convert(entries: Mapping[str, Entry], model: Any) -> dict[str, Entry]:
             result[name if pattern is None else key] = entries[key]
             continue
         if name not in groups:
-            groups[name] = copy.deepcopy(
-                next(c for c in converters if pattern in c.source_patterns)
-            )
+            converter = next(c for c in converters if pattern in c.source_patterns)
+            groups[name] = copy.deepcopy(converter)
         groups[name].add_tensor(name, key, pattern, partial(writable, entries[key]))
     for name, group in groups.items():
         try:
@@ -103,7 +101,7 @@ def is_of_another_task(name: str, model: Any, path: Path | None) -> bool:
     if kind != model.config.model_type or savers & {c.__name__ for c in type(model).__mro__}:
         return False
     # More layers than the model's, or other ones, make it another model.
-    stacks = [dotted(bare(n)) for n, m in model.named_modules() if isinstance(m, nn.ModuleList)]
+    stacks = [prefix_of(bare(n)) for n, m in model.named_modules() if isinstance(m, nn.ModuleList)]
     spellings = name, f"{model.base_model_prefix}.{name}"
     return not any(one.startswith(stack) for one in spellings for stack in stacks)
 

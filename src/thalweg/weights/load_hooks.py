@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from thalweg.core import models, torch_compat
 from thalweg.core.seeding import RNGState
+from thalweg.core.torch_compat import COMPILED_CHILD, children
 from thalweg.weights.entries import Entry, read, spill, writable
 from thalweg.weights.names import bare
 
@@ -89,10 +90,8 @@ def _borrowed(model: nn.Module) -> Iterator[None]:
             vars(module).update({name: table.copy() for name, table in tables.items()})
             torch_compat.set_parameters(module, copied(torch_compat.own_parameters(module)))
             torch_compat.set_buffers(module, copied(torch_compat.own_buffers(module)))
-            for name, child in list(torch_compat.children(module).items()):
-                if child is not None and torch_compat.COMPILED_CHILD in torch_compat.children(
-                    child
-                ):
+            for name, child in list(children(module).items()):
+                if child is not None and COMPILED_CHILD in children(child):
                     setattr(module, name, models.unwrap(child))  # the keys have plain names
         with RNGState().seeded(0, "load"):
             yield

@@ -20,6 +20,11 @@ def bare(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
+def prefix_of(module: str) -> str:
+    """Return the prefix of the keys of the module with this name."""
+    return f"{module}." if module else ""
+
+
 def best_prefixes(keys: Collection[str], names: Collection[str]) -> list[Prefixes]:
     """Return the prefixes that match most keys as they are: several if the choice is unclear."""
     if all(key in names for key in keys):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from thalweg.core import files
+from thalweg.core.files import refuse_url
 from thalweg.core.notices import logger
 from thalweg.weights.formats import SUFFIXES, USUAL_NAMES
 
@@ -22,7 +22,7 @@ def find_checkpoints(source: str | os.PathLike[str]) -> dict[int, Path]:
     The keys are the steps or epochs in their names, or else their places in natural order, in
     which 2 comes before 10. Beside numbered checkpoints, one such as `last.ckpt` is left out.
     """
-    files.refuse_url(path := Path(source).expanduser())
+    refuse_url(path := Path(source).expanduser())
     if path.is_dir():
         found = _inside(path)
     elif path.is_file():

@@ -47,10 +47,7 @@ def reads(function: FunctionType) -> dict[str, Any]:
     Where the code only takes one field, as in `args.dropout` or `cfg["dropout"]`, that field is
     returned, so that `args.num_workers` is no part of the result.
     """
-    closure = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # the variable is not assigned yet
-            closure[name] = cell.cell_contents
+    closure = closure_of(function)
     closure.pop("__class__", None)  # only there for super()
     scopes = {"LOAD_GLOBAL": function.__globals__, "LOAD_NAME": function.__globals__}
     scopes["LOAD_DEREF"] = closure
@@ -69,6 +66,15 @@ def reads(function: FunctionType) -> dict[str, Any]:
                 name, value = _narrow(name, scope[name], instructions[index + 1 :])
                 found[name] = value
     return found
+
+
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    """Return the variables that the function takes from the functions around it, by name."""
+    closure = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # the variable is not assigned yet
+            closure[name] = cell.cell_contents
+    return closure
 
 
 def mentions(function: FunctionType) -> set[str]:

@@ -70,12 +70,6 @@ def _is_users(value: Any) -> bool:
     return not is_generated and not is_library_module(module)
 
 
-def _closure(function: FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # the variable is not assigned yet
-            yield cell.cell_contents
-
-
 def _functions_in(values: Iterable[Any], depth: int = 4) -> list[Any]:
     """Find the user's functions among values, and in the tables and closures among them."""
     found = []
@@ -83,8 +77,8 @@ def _functions_in(values: Iterable[Any], depth: int = 4) -> list[Any]:
         if _is_users(value):
             found.append(value)
         elif depth and isinstance(value, dict | FunctionType):
-            inner = value.values() if isinstance(value, dict) else _closure(value)
-            found += _functions_in(inner, depth - 1)
+            inner = value if isinstance(value, dict) else code.closure_of(value)
+            found += _functions_in(inner.values(), depth - 1)
     return found
 
 
@@ -98,9 +92,10 @@ def _behind_wrapper(wrapper: FunctionType) -> Parts:
             if function is not wrapped and (_is_users(wrapped) or _is_users(function)):
                 yield "registered", (kind, function)
         return
-    for held in _closure(wrapper):
+    closure = code.closure_of(wrapper).values()
+    for held in closure:
         if isinstance(held, functools.singledispatchmethod):
-            yield "method", [*_closure(wrapper)]  # with the object that it is bound to
+            yield "method", [*closure]  # with the object that it is bound to
         elif held is not wrapped and _is_users(held):
             yield "argument", held
         elif isinstance(held, torch.autocast):

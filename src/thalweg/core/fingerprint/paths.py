@@ -3,14 +3,13 @@
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from types import FunctionType
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset
 
 from thalweg.core.fingerprint import code
-from thalweg.core.fingerprint.origin import is_library_file, is_library_module
+from thalweg.core.fingerprint.origin import is_library_module, is_users_function
 from thalweg.core.fingerprint.walk import Trail
 
 _LONGEST = 1024
@@ -42,7 +41,7 @@ class PathFinder:
             self._lone.setdefault(trail[0], []).append(os.fsdecode(item))
         elif names := [os.fsdecode(text) for text in _texts(item) if _is_file(text)]:
             self._listed.setdefault(tuple(_names(trail)), []).extend(names)
-        elif type(item) is FunctionType and not is_library_file(item.__code__.co_filename):
+        elif is_users_function(item):
             self._mentioned |= code.mentions(item)
         elif type(item) is dict and all(_is_text(v) and _is_file(v) for v in item.values()):
             self._mentioned |= {key for key in item if isinstance(key, str)}  # an index of files

@@ -63,9 +63,8 @@ class Revisions:
                 return hugging_face.dataset(value, read=self.read, map_files=self.map_files)
             if self.map_files and name in open_files.DISSECTORS:
                 return open_files.DISSECTORS[name](value)
-        return (memory_maps.dissect(value) if self.map_files else None) or hidden_code.dissect(
-            value
-        )
+        mapped = memory_maps.dissect(value) if self.map_files else None
+        return mapped or hidden_code.dissect(value)
 
     def extended(self, value: Any) -> tuple[str, Parts]:
         """Dissect `value` as format 1 does, and add the code that this misses."""
