@@ -103,7 +103,7 @@ def takes(function: Callable[..., object], argument: str) -> bool:
 
 
 def takes_one_argument(function: Callable[..., object]) -> bool:
-    """Tell whether `function(x)` would bind. A built-in without a signature gets the benefit."""
+    """Tell whether `function(x)` would bind. True for a built-in without a signature."""
     try:
         inspect.signature(function).bind(None)
     except TypeError:

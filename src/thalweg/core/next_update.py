@@ -43,7 +43,7 @@ def note_updates(model: nn.Module, method: Source) -> None:
 
 
 def forget_updates(model: nn.Module) -> None:
-    """Say that the model's training is over, whenever its engine may be collected."""
+    """Say that the model's training is over, without waiting for its engine to be collected."""
     _SOURCES.pop(unwrap(model), None)
 
 

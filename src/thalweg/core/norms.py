@@ -1,4 +1,4 @@
-"""Norms of many tensors at once, and the penalty on weights."""
+"""Norms and other arithmetic on many tensors at once, such as gradients or weights."""
 
 from collections.abc import Iterable
 

@@ -26,7 +26,7 @@ from thalweg.core.weighing import Invoke, Weigher
 Loss = Callable[..., Any] | str | None
 Losses = Loss | Mapping[str, Loss]
 
-# For the models that Thalweg trains or loads: what gives the step that their weights are from.
+# For the models that Thalweg trains or loads: the step of their weights, or a function for it.
 _STEPS: weakref.WeakKeyDictionary[nn.Module, Callable[[], int] | int] = weakref.WeakKeyDictionary()
 
 

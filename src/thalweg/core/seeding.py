@@ -70,7 +70,7 @@ class RNGState:
         device: An accelerator whose generator belongs to the set.
         held: Further generators. Their present state salts every seed that they are given, so
             the seed that the user chose for them still matters.
-        salts: Those of another set, whose generators these stand for.
+        salts: Use these instead, as when `held` are copies of another `RNGState`'s generators.
     """
 
     def __init__(

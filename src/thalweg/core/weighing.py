@@ -41,7 +41,7 @@ class Weigher:
 
     @property
     def is_unusual(self) -> bool:
-        """Whether the first batch's weight was neither given, nor its first rows or its labels."""
+        """Whether the weight found for the first batch differs from its count of rows or labels."""
         if self._first is None:
             return False
         weight, plain = self._first
@@ -96,13 +96,13 @@ class Weigher:
             guess = _labels_in(self._model, arguments)
             if layout.samples is not None and (self._has_transformers or layout.kind == "ragged"):
                 unit = "samples" if guess is None else "labels"
-                self._ask(
+                self._warn_once(
                     f"Cannot see what the loss is a mean over, so a batch counts by its {unit}."
                 )
             return guess
         main = next((term for term in terms if term.kind == "criterion"), terms[0])
         if main.divisor is None:
-            self._ask(
+            self._warn_once(
                 "The loss is a sum, but batches are averaged by their samples, which does not give "
                 'the loss of one large batch. Take the mean, as reduction="mean" or a Hugging Face '
                 'config\'s ctc_loss_reduction="mean" does.'
@@ -110,13 +110,13 @@ class Weigher:
             return None
         if main.kind == "average":
             if main.rows != layout.samples:
-                self._ask(
+                self._warn_once(
                     "The loss is an average of other losses, which are not one for each sample, "
                     "so a batch counts by its samples."
                 )
             return None
         if any(term.rows != main.rows and term.size != main.size for term in terms):
-            self._ask(
+            self._warn_once(
                 "The loss adds up means over different items, so no weight gives the loss of one "
                 "large batch exactly. A batch counts by the items of the first of them."
             )
@@ -127,20 +127,20 @@ class Weigher:
         if layout.kind == "uneven":
             if self.is_pooled and "uneven" not in self._warned:
                 shapes = [tuple(tensor.shape) for tensor in tensors(batch)][:6]
-                self._ask(
+                self._warn_once(
                     f"A batch's tensors differ in their first dimension, as in {shapes}, and it "
                     "counts by that of the first.",
                     key="uneven",
                 )
         elif layout.kind == "rows" and type(batch) in (list, tuple):
             if self._length not in (None, len(batch)):
-                self._ask(
+                self._warn_once(
                     "The batches are lists of different lengths, as if they listed their samples, "
                     "but each counts by the first dimension of its first tensor."
                 )
             self._length = len(batch)
 
-    def _ask(self, doubt: str, key: str | None = None) -> None:
+    def _warn_once(self, doubt: str, key: str | None = None) -> None:
         if self.is_pooled and (key or doubt) not in self._warned:
             self._warned.add(key or doubt)
             warn(

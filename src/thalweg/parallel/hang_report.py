@@ -1,4 +1,4 @@
-"""The words for where each rank of a stuck job is, and for which one the others wait."""
+"""The report on a job that hangs: where each rank is, and which one the others wait for."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence

@@ -214,13 +214,14 @@ class _Worker:
 
 
 def _is_secondary_error(error: BaseException) -> bool:
+    """Tell an error that another rank's death may have caused."""
     said = str(error).lower() if type(error) is RuntimeError else ""
     is_transport = any(word in said for word in ("gloo", "nccl", "connection"))
     return is_transport or isinstance(error, _WorkerLostError | dist.DistError)
 
 
 def _abort_collectives() -> None:
-    """NCCL, unlike gloo, waits for a rank that is gone."""
+    """End the pending collectives, since NCCL, unlike gloo, waits for a rank that is gone."""
     with _ABORTING, suppress(RuntimeError, ValueError, AssertionError):
         if dist.is_initialized():
             torch_compat.abort_collectives()

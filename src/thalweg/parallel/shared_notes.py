@@ -27,7 +27,7 @@ class SharedNotes:
         self._store = torch_compat.default_store() if ranks.size > 1 else None
         self._prefix = f"thalweg/{ranks.broadcast(uuid.uuid4().hex)}/"
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="thalweg-store", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="thalweg-notes", daemon=True)
         if self._store is not None:
             self._thread.start()
 

@@ -66,7 +66,7 @@ class SignalListener:
 
 @cache
 def _keep_forks_silent() -> None:
-    """A forked child inherits the socket, where its own signals would pass for ours."""
+    """Detach each forked child from the socket, where its signals would pass for the parent's."""
 
     def hold_signals() -> None:
         _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPPING if _open else ())

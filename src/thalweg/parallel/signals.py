@@ -201,7 +201,7 @@ class Stopper:
             self._check()
 
     def _tolerate_dead_workers(self) -> None:
-        """A terminal and Slurm signal the workers too, so once we stop, their death is no error."""
+        """Ignore workers that die during a stop, since a terminal and Slurm signal them too."""
         is_possible = hasattr(signal, "SIGCHLD") and _is_main_thread()
         if is_possible and callable(handler := signal.getsignal(signal.SIGCHLD)):
             self._handle(signal.SIGCHLD, partial(self._child_ended, handler))

@@ -1,4 +1,4 @@
-"""Taking the tasks of an `srun` for ranks."""
+"""Joining the tasks of an `srun` as ranks, without torchrun."""
 
 import os
 import re

@@ -208,7 +208,7 @@ class Watchdog:
         return [rank for rank in quiet if self._others.get(rank) != _LEFT]
 
     def _report(self, timed: _Stretch) -> None:
-        """The first rank that is not silent reports for all."""
+        """Log where each rank is. The first rank that is not silent does this for all."""
         own, silent = self._ranks.rank, self._silent(timed.seconds / 2)
         statuses = {r: s for r, s in self._others.items() if r not in silent and s != _LEFT}
         if any(rank < own for rank in statuses):
@@ -236,7 +236,7 @@ class Watchdog:
         return self._notes.read([f"{what}/{rank}" for rank in ranks]) or [None] * len(ranks)
 
     def _stack(self) -> list[str]:
-        """Without the lines of source, since the file system may be what hangs."""
+        """Return the main thread's stack. It reads no source, since the disk may be what hangs."""
         frames = [*traceback.walk_stack(sys._current_frames()[self._main])][:_FRAMES]
         return [
             f'File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'

@@ -15,7 +15,7 @@ _PIECE = 2**20  # entries that are converted at a time
 
 
 def has_value(tensor: Tensor, value: Tensor) -> bool:
-    """Tell whether copying `value` into `tensor` would leave every bit. False if either is odd.
+    """Tell whether copying `value` into `tensor` would change no bit. False if not dense.
 
     Example:
         >>> nan, zero = torch.tensor([float("nan")]), torch.zeros(1)

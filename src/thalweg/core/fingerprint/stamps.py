@@ -31,7 +31,10 @@ def is_stamp(value: Any) -> bool:
 
 
 def is_stamp_of_this_start(value: Any) -> bool:
-    """Tell those stamps that no one would type as a setting, for where no step is made again."""
+    """Tell the stamps that nobody would type as a setting.
+
+    This is stricter than `is_stamp`, for where no step is repeated to show that a value mattered.
+    """
     if not is_stamp(value):
         return False
     if type(value) is tuple:
@@ -50,7 +53,7 @@ def is_stamp_of_this_start(value: Any) -> bool:
 
 
 def _is_near(seconds: float) -> bool:
-    """A deadline may lie days ahead."""
+    """Tell a time from a day before this start to a week from now, which may be a deadline."""
     return _STARTED - _DAY < seconds < time.time() + 7 * _DAY
 
 

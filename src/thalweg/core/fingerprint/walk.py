@@ -123,6 +123,7 @@ def _is_flat(item: Any) -> bool:
 
 
 def _promise(value: Any) -> Any:
+    """Return the `__fingerprint__` with which the user vouches for an object, or None."""
     if type(value) in (list, tuple, dict, set, frozenset) or isinstance(value, type):
         return None
     if inspect.getattr_static(value, "__fingerprint__", None) is None:
