@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEVICE := cuda
 
-.PHONY: install minio demo test lint package reference compatibility architectures matrix slurm gpu-test gpu-bench
+.PHONY: install minio demo test test-slow lint package reference compatibility architectures matrix slurm gpu-test gpu-bench
 
 install: .venv/.installed
 
@@ -28,10 +28,12 @@ minio: .venv/minio/bin/minio
 demo: .venv/.runtime
 	$(BIN)/thalweg demo
 
+test: MARKS := not slow
+test-slow: MARKS := slow
 # The tests start hundreds of interpreters, which would each compile the source where bytecode is not kept.
-test: install
+test test-slow: install
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 -m "$(MARKS) and not architectures" $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

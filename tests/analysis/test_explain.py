@@ -44,6 +44,7 @@ def assert_remedy_works(run, found, train, model=net, **options):
     return fork
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "options"),
     [
@@ -94,6 +95,7 @@ def test_several_samples_come_worst_first_also_in_a_large_batch(batch_size):
     assert counted.take() <= 5 + 200
 
 
+@pytest.mark.slow
 def test_a_sample_that_comes_back_is_passed_over_in_each_epoch():
     train = loader(300.0, shuffle=True)
     _, found = explained(train, recipe(steps=240))
@@ -102,6 +104,7 @@ def test_a_sample_that_comes_back_is_passed_over_in_each_epoch():
     assert not bad_steps(fit(train, found.remedy))
 
 
+@pytest.mark.slow
 def test_bad_batches_in_a_row_are_passed_over_together():
     train = loader(300.0, samples=range(BAD_SAMPLE - 5, BAD_SAMPLE + 19))
     run, found = explained(train, recipe(clip=1.0))
@@ -136,6 +139,7 @@ def test_a_stream_gives_the_samples_place():
     assert (found.cause, found.samples, found.remedy.skip_steps) == ("data", [BAD_SAMPLE], (54,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", [[], [tw.Group("0.*", lr=1.5)]])
 def test_a_burst_in_the_rate_is_the_states_fault_and_is_held_down(groups):
     counted, train = Counted(), loader()
@@ -151,6 +155,7 @@ def test_a_burst_in_the_rate_is_the_states_fault_and_is_held_down(groups):
     assert not groups or {*history["lr/0.*"]} == {run.history["lr/0.*"][0]}
 
 
+@pytest.mark.slow
 def test_a_run_that_has_diverged_and_failed_gets_a_lower_rate():
     rising = {"schedule": "wsd", "schedule_args": {"warmup": 60, "decay": 0}, "lr": 0.9}
     with pytest.raises(FloatingPointError):
@@ -182,6 +187,7 @@ def test_a_batch_that_is_bad_only_in_this_state_is_both():
     assert (found.cause, found.samples, found.remedy.skip_steps) == ("both", [BAD_SAMPLE], (54,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [1e3, math.nan])
 @pytest.mark.parametrize("step", [49, 54])
 def test_a_fault_that_happened_once_is_not_reproduced(factor, step):
@@ -212,6 +218,7 @@ class Corruption:
         state.model[3].weight.data *= self.factors.pop(state.step, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [47, 48, 50])  # step 48 has a checkpoint
 def test_weights_that_were_corrupted_once_are_not_reproduced(step):
     callbacks = [Corruption(step, 30)]
@@ -236,6 +243,7 @@ def test_another_job_is_refused(changes):
         tw.explain(fit(loader(300.0)), **job | changes)
 
 
+@pytest.mark.slow
 def test_the_gravest_is_the_default_and_another_can_be_named():
     train = loader(300.0)
     train.dataset.tensors[1][201] = 100.0
@@ -243,12 +251,14 @@ def test_the_gravest_is_the_default_and_another_can_be_named():
     assert (found.step, tw.explain(run, net, loss, train, step=26).samples) == (BAD_STEP, [201])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample", [3, 11, 639])
 def test_the_first_and_the_last_steps_can_be_explained(sample):
     _, found = explained(loader(math.nan, samples=[sample]))
     assert (found.step, found.cause, found.samples) == (sample // 8 + 1, "data", [sample])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [30, 50, 53, 60])
 def test_a_fork_is_explained_wherever_it_has_started(step):
     train = loader(300.0)
@@ -257,6 +267,7 @@ def test_a_fork_is_explained_wherever_it_has_started(step):
     assert (found.step, found.cause, found.samples) == (BAD_STEP, "data", [BAD_SAMPLE])
 
 
+@pytest.mark.slow
 def test_a_healthy_run_or_step_has_nothing_to_explain():
     with pytest.raises(ValueError, match="no spike and no non-finite step"):
         explained(loader())
@@ -297,6 +308,7 @@ def test_an_image_and_a_text_are_kept_for_the_report():
     assert "64 values from 0 to 255; the value 300" in preview.caption
 
 
+@pytest.mark.slow
 def test_graphs_which_have_no_rows_are_loaded_one_by_one():
     from torch_geometric.data import Data
     from torch_geometric.loader import DataLoader as GraphLoader
@@ -311,6 +323,7 @@ def test_graphs_which_have_no_rows_are_loaded_one_by_one():
     assert (found.cause, found.samples) == ("data", [BAD_SAMPLE])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard", [False, True])
 def test_two_ranks_find_the_same(shard):
     def on_each():
@@ -321,6 +334,7 @@ def test_two_ranks_find_the_same(shard):
     assert on_ranks(2, on_each) == [("data", [BAD_SAMPLE], (BAD_STEP,), "state", "3")] * 2
 
 
+@pytest.mark.slow
 def test_it_starts_as_many_ranks_as_the_run_had():
     _, found = explained(loader(300.0), devices=2)
     assert (found.cause, found.samples, found.remedy.skip_steps) == ("data", [BAD_SAMPLE], (54,))

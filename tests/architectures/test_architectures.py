@@ -67,6 +67,7 @@ def history_of(run):
     }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_fit_has_the_bits_of_a_hand_written_loop(architecture, optimizer):
     recipe, optimizer_for = OPTIMIZERS[optimizer]
@@ -81,6 +82,7 @@ def test_fit_has_the_bits_of_a_hand_written_loop(architecture, optimizer):
     assert run.summary["val/loss"] == pytest.approx(validated, rel=1e-6)
 
 
+@pytest.mark.many_cases
 def test_a_killed_run_ends_with_the_bits_of_an_unbroken_one(
     name, architecture, other_process, tmp_path
 ):
@@ -100,6 +102,7 @@ def test_a_killed_run_ends_with_the_bits_of_an_unbroken_one(
     assert_same_bits(skipped.model, unbroken.model)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("kind", ["pca", "random"])
 def test_a_landscape_has_the_losses_of_plain_evaluation(architecture, kind):
     states = by_hand.train(architecture, OPTIMIZERS["adamw"][1]).states

@@ -4,11 +4,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from support.processes import Script
 
 COMMAND = Path(sys.executable).with_name("thalweg")
 
 
+@pytest.mark.slow
 def test_the_demo_trains_once(command):
     first, second = command.run("demo"), Script(COMMAND).run_in_new_interpreter("demo")
     assert float(re.search(r"Accuracy: ([\d.]+)%", first.out)[1]) >= 97

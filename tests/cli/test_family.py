@@ -42,6 +42,7 @@ def test_the_list_has_each_forks_parent_and_step(here, parent):
     assert (shown["parent"], shown["fork_step"]) == late.parent
 
 
+@pytest.mark.slow
 def test_show_names_the_parent_and_the_forks_without_torch(here, parent):
     late, early, broken = (train((parent, step)) for step in (10, 4, 7))
     (broken.path / "run.json").write_text("{")

@@ -80,6 +80,7 @@ def test_a_fork_changes_only_what_is_overridden_and_outlives_its_parent(run, com
     assert "trained nothing" in command.run("train", FLAGS[1], *as_trained, fork).err
 
 
+@pytest.mark.slow
 def test_a_schedule_that_is_code_comes_from_the_file_or_an_override(command):
     Path("job.toml").write_text(JOB.replace("lr = 0.02", ""))
     schedule = "recipe.schedule=support.incidents:burst"
@@ -94,6 +95,7 @@ def test_a_schedule_that_is_code_comes_from_the_file_or_an_override(command):
     assert {*fork.history["lr"]} == {0.01}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "kept"),
     [("2", [80]), ("{count=2}", [80]), ('{count=12, budget="1GB"}', [*range(8, 81, 8)])],

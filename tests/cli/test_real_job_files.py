@@ -120,6 +120,7 @@ def assert_like(wanted):
     np.testing.assert_equal(*(own.history | {"seconds": 0} for own in (run, wanted)))
 
 
+@pytest.mark.slow
 def test_a_killed_job_ends_with_the_bits_of_the_same_job_in_python(command):
     command.run("train", "job.toml", "hooks=code_of_job.py:kill", code=-9)
     assert "Resuming" in command.run("train", "job.toml").err

@@ -142,6 +142,7 @@ def test_a_name_has_to_fit_one_run(here, runs):
     assert "--root" in here("runs", "absent", code=1).err
 
 
+@pytest.mark.slow
 def test_finished_runs_are_listed_without_torch(runs):
     shutil.rmtree(runs["crashed"])
     command = [sys.executable, "-X", "importtime", "-m", "thalweg", "runs"]

@@ -51,6 +51,7 @@ def test_cleaning_frees_the_store(root, here):
     here("verify", root)
 
 
+@pytest.mark.slow
 def test_a_job_files_run_is_skipped_continued_replayed_and_forked(root, job, command):
     assert "trained nothing" in command.run("train", job).err
     shutil.rmtree("cache")
@@ -76,6 +77,7 @@ def test_groups_of_runs_that_are_named_by_url_have_all_their_seeds(root, job, co
     assert here("diff", f"{root}/{first}", f"{root}/{second}", "--group").out == expected
 
 
+@pytest.mark.slow
 def test_processes_on_two_machines_share_a_sweep(root, job, command):
     command.path.write_text(command.path.read_text().replace("cache'", "cache' + str(os.getpid())"))
     both = [command.start("train", job, "sweep.recipe.seed=[0,1,2,3]") for _ in range(2)]

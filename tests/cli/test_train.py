@@ -85,6 +85,7 @@ if __name__ == "__main__": print(tw.fit(net, "l2_loss", data(), tw.Recipe(steps=
     assert by_hand.run().out == "0\n"
 
 
+@pytest.mark.slow
 def test_compile_and_deterministic_are_stored_but_make_no_new_run(job, command, here):
     switches = "recipe.compile=true", "deterministic=false"
     first = command.run_in_new_interpreter("train", job, *switches, TORCH_COMPILE_DISABLE="1")
@@ -103,6 +104,7 @@ def test_runs_without_a_name_take_their_model_functions(job, command):
     assert [run.partition("-")[0] for run in records(job)] == ["network"]
 
 
+@pytest.mark.slow
 def test_spawned_workers_can_import_the_jobs_file(job, command):
     command.run("train", job, "data.num_workers=1", "data.context=forkserver")
     assert statuses(job) == ["finished"]
@@ -123,6 +125,7 @@ def test_code_is_found_in_packages_in_modules_and_under_a_taken_name(job, comman
     assert sorted(record["parameters"] for record in records(job).values()) == [4, 36]
 
 
+@pytest.mark.slow
 def test_fresh_starts_over_and_resume_goes_on(job, command, here):
     command.run("train", job)
     (first,) = records(job)
@@ -173,6 +176,7 @@ def test_a_signal_saves_and_stops_the_sweep(job, command, name, code):
     assert "from step 2" in command.run("train", job, THREE).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fate", ["finishes", "dies"])
 def test_two_processes_share_a_sweep(job, command, fate):
     first = command.start("train", job, THREE, HOLD)
@@ -203,6 +207,7 @@ def test_a_single_job_that_another_process_holds_is_a_failure(job, command):
     assert first.wait().code == 0
 
 
+@pytest.mark.slow
 def test_a_sweep_killed_twice_ends_with_six_finished_runs_in_mlflow(job, command):
     sweep = ["train", job, THREE, "sweep.model.width=[2, 3]"]
     tracked = [*sweep, "trackers.mlflow.uri=sqlite:///mlflow.db"]
@@ -226,6 +231,7 @@ def test_a_sweep_killed_twice_ends_with_six_finished_runs_in_mlflow(job, command
         assert all(torch.equal(killed[name], unbroken[name]) for name in unbroken)
 
 
+@pytest.mark.slow
 def test_the_example_trains_six_models_that_learn(command):
     for name in ("digits.py", "digits.toml"):
         shutil.copy(ROOT / "examples" / name, name)
@@ -246,6 +252,7 @@ def test_the_manuals_job_file_trains_and_its_sweeps_expand(command):
     assert len(list(Path("boards").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_two_devices_train_the_job_of_one(command, job):
     command.run("train", job, "root=one")
     assert "Warning" not in command.run("train", job, "root=two", "--devices", 2).err
@@ -256,6 +263,7 @@ def test_two_devices_train_the_job_of_one(command, job):
     torch.testing.assert_close(*(tw.load(run / "model.safetensors") for run in (one, two)))
 
 
+@pytest.mark.slow
 def test_a_job_file_mirrors_to_wandb(job, command, tmp_path, monkeypatch):
     for name in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))

@@ -19,6 +19,7 @@ def test_a_notice_is_a_record_of_the_logger_and_a_line_on_standard_error(caplog,
     assert capsys.readouterr().err == f"thalweg: {record.getMessage()}\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "starts"),
     [

@@ -43,6 +43,7 @@ def spelled(value):
     return repr(sorted(value) if isinstance(value, frozenset) else value)
 
 
+@pytest.mark.slow
 @settings(max_examples=120, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(STATES)
 def test_any_state_comes_back_with_its_types(state):

@@ -57,6 +57,7 @@ def test_no_other_module_names_a_private_attribute_of_torch():
     assert found == set()
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "settings",
     [

@@ -32,6 +32,7 @@ def test_a_job_trains_like_a_plain_loop_and_only_once(name):
     loaders.assert_trains_like_a_plain_loop_and_only_once(net, loss, LOADERS[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "workers"), [("shuffled", 2), ("shuffled AnnLoader", 0)])
 def test_a_killed_run_resumes(name, workers):
     loaders.assert_resumes_with_the_same_bits(cells, name, workers, killed_at=5)
@@ -89,6 +90,7 @@ def test_a_moved_file_finds_its_run_and_an_edited_one_does_not(form, kind, value
     assert run_on("moved.h5ad") != first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 def test_the_matrix_is_neither_held_in_memory_nor_copied(form):
     fit(net, loss, LOADERS["rows"]())  # imports take memory too
@@ -104,6 +106,7 @@ def test_the_matrix_is_neither_held_in_memory_nor_copied(form):
     assert sum(path.stat().st_size for path in Path("runs").rglob("*")) < size / 10
 
 
+@pytest.mark.slow
 def test_two_ranks_match_one():
     def work(**options):
         trained = [fit(net, loss, LOADERS[name](), **options)[1] for name in IN_ORDER]
@@ -115,6 +118,7 @@ def test_two_ranks_match_one():
     assert_close(on_ranks(2, lambda: work(name="two", devices=None)), [expected] * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:The ranks differ")
 def test_a_rank_that_fit_starts_opens_the_file_itself():
     _, weights = fit(net, loss, LOADERS["view"](), devices=["cpu", "cpu"])

@@ -18,11 +18,13 @@ import thalweg as tw
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")  # from ToDense
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", [name for name in LOADERS if "shuffled" not in name])
 def test_a_job_trains_like_a_plain_loop_and_only_once(name):
     loaders.assert_trains_like_a_plain_loop_and_only_once(net, loss, LOADERS[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "workers"), [("shuffled", 2), ("shuffled with num_steps", 0)])
 def test_a_killed_run_with_dynamic_batches_of_random_sizes_resumes(name, workers):
     loaders.assert_resumes_with_the_same_bits(graphs, name, workers, killed_at=8)
@@ -140,6 +142,7 @@ def test_a_late_epoch_starts_without_loading_the_graphs_of_earlier_ones():
     assert len(loaded) == 2 * batch.num_graphs + 1  # the sampler stops at one that does not fit
 
 
+@pytest.mark.slow
 def test_two_ranks_match_one_except_where_they_warn():
     names = ["heterogeneous", "dense", "dynamic by edges, in files"]
     expected = [fit(net, loss, LOADERS[name]())[1] for name in names]

@@ -56,6 +56,7 @@ def rest(loader, epochs):
         yield from (batch.tolist() for batch in loader)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("kind", SAMPLERS)
 @given(count=st.integers(1, 12), size=st.integers(1, 5), stop=st.integers(0, 20))
 def test_a_new_loader_continues_from_any_state(kind, count, size, stop):
@@ -65,6 +66,7 @@ def test_a_new_loader_continues_from_any_state(kind, count, size, stop):
     assert head + list(rest(second, 3)) == list(rest(make(kind, count, size), 3))
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("kind", ["shuffled", "stateful"])
 @pytest.mark.parametrize(
     "options",
@@ -137,6 +139,7 @@ def test_batches_are_what_the_dataloader_gives(dataset, options):
     assert_same_bits(list(ResumableLoader(plain)), list(plain))
 
 
+@pytest.mark.slow
 def test_a_worker_may_be_a_fresh_interpreter():
     spawning = DataLoader(TENSORS, 5, num_workers=1, multiprocessing_context="spawn")
     assert_same_bits(list(ResumableLoader(spawning)), list(DataLoader(TENSORS, 5)))

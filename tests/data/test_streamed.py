@@ -68,6 +68,7 @@ def streamed(root, kind, stop=None, by_rank=False, count=11, **options):
     return run.model.state_dict(), run.history["train/loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Resettling, Lingering, Stateless])
 @pytest.mark.parametrize(
     "options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str
@@ -80,6 +81,7 @@ def test_an_iterable_dataset_resumes_exactly_from_every_step(kind, options, caps
     assert ("cannot seek" in capsys.readouterr().err) == (kind is Stateless)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("kind", [Resettling, Lingering])
 @pytest.mark.parametrize("count", [11, 12])
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}], ids=str)
@@ -104,6 +106,7 @@ def test_a_dataset_with_a_state_is_not_read_again(tmp_path):
     assert loaded == [0, 1, 2, 3, 32, 33, 34, 35]  # the first batch is tried before each start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_rank", [False, True])
 def test_streams_resume_exactly_on_three_ranks(by_rank):
     def train():

@@ -36,6 +36,7 @@ def fill_grid(measure, x, y, tolerance, seed):
     return answered(AdaptiveGrid(x, y, np.zeros((0, 2)), tolerance, seed).fill(), answer)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", SURFACES)
 @pytest.mark.parametrize("seed", range(2))
 def test_the_grid_is_within_its_tolerance_and_no_point_is_measured_twice(name, seed):
@@ -81,6 +82,7 @@ def test_the_largest_grid_needs_no_more_points_than_a_small_one():
     assert found.measured.sum() < 100
 
 
+@pytest.mark.slow
 def test_a_rough_surface_costs_fewer_samples_if_their_own_losses_are_known():
     shares = np.random.default_rng(0).uniform(size=(512, 1, 1))
     losses = np.exp(shares * np.sin(9 * X * Y) + (1 - shares) * np.abs(np.sin(4 * X + 3 * Y)))

@@ -82,6 +82,7 @@ def tiny():
     return nn.Linear(6, 3)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("network", [mlp, noisy_net, Attention, Odd, Recurrent, tiny])
 def test_both_ends_match_the_dense_hessian(network):
     model = network()
@@ -97,6 +98,7 @@ def test_both_ends_match_the_dense_hessian(network):
             assert abs(matrix @ vectors - vectors * expected).max() < error**0.5 * values[-1]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("k", [1, 40, 41, 122, 123])
 def test_any_k_up_to_the_number_of_parameters(k):
     model = mlp().double()
@@ -138,6 +140,7 @@ SPECTRA = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("k", [1, 4])
 @pytest.mark.parametrize("name", SPECTRA)
 def test_a_spectrum_that_is_hard_to_search(name, k):
@@ -280,6 +283,7 @@ class Stack(nn.Module):
         return self.head(x)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("layers", "names"),
     [
@@ -310,6 +314,7 @@ def slow_products(monkeypatch):
     monkeypatch.setattr(progress, "monotonic", itertools.count(0, 2).__next__)
 
 
+@pytest.mark.slow
 def test_long_work_says_after_its_first_batch_how_long_it_will_take(slow_products, capsys):
     said_before = []
 

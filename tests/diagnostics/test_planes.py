@@ -191,6 +191,7 @@ def test_an_array_that_is_named_like_a_buffer_moves_like_the_rest():
     np.testing.assert_allclose(found.path_plane_loss, found.path_loss)
 
 
+@pytest.mark.slow
 def test_the_jax_example():
     example = Path(__file__).parents[2] / "examples" / "jax_landscape.py"
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}

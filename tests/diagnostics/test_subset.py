@@ -98,6 +98,7 @@ def fixed_sizes(model, batch):
     return loss(model, batch)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("objective", "is_used"),
     [

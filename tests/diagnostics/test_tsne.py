@@ -115,6 +115,7 @@ def test_the_full_grid_computes_neighbours_once_and_affinities_once_a_perplexity
     assert "77.5, 100: 170 samples allow at most 56.3" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_workers_give_the_pictures_that_single_calls_give():
     values = cloud(40)
     grid = {"perplexities": [10, 3], "early_exaggerations": [12], "learning_rates": [50, 100]}

@@ -100,6 +100,7 @@ CALLS = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", CALLS)
 def test_a_frozen_base_is_never_copied(name):
     run = trained(adapted)
@@ -115,6 +116,7 @@ def test_diagnose_copies_no_base_from_the_checkpoint_of_an_unfinished_run():
     assert copies_held_by(tw.diagnose, run, loss, BATCHES, parts=["pca"], size=3) < IN_TRANSIT
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("moved", [False, True])
 @pytest.mark.parametrize("through", ["landscape", "diagnose"])
 def test_the_pca_plane_of_a_fully_trained_model_holds_three_copies(through, moved):
@@ -232,6 +234,7 @@ DIAGNOSTICS = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", DIAGNOSTICS)
 @pytest.mark.parametrize(
     ("layer", "mode"), [(Merging, True), (Merging, False), (Renormed, True), (Replaced, True)]

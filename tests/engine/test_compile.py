@@ -296,6 +296,7 @@ print(json.dumps([run.steps_trained, [p.flatten().tolist() for p in run.model.pa
 """
 
 
+@pytest.mark.slow
 def test_inductor_resumes_with_the_same_bits_and_without_a_compiler_falls_back(script, tmp_path):
     train = script(SCRIPT)
 

@@ -209,12 +209,14 @@ def assert_builds_alike(factory):
     assert weights_digest(deferred) == weights_digest(plain)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", RECORDED)
 def test_the_weights_are_computed_again_with_the_same_bits(name, capsys):
     assert_builds_alike(RECORDED[name])
     assert "shard=True" not in capsys.readouterr().err
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("cause", HELD)
 def test_what_cannot_be_recorded_is_held_and_the_cause_is_named(cause, capsys):
     assert_builds_alike(HELD[cause])

@@ -19,6 +19,7 @@ def recipe(patterns=(), **settings):
     return tw.Recipe(steps=6, lr=0.05, activation_checkpointing=patterns, **settings)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("settings", [{}, {"precision": "bf16"}, {"accumulate": 2, "clip": 0.1}])
 @pytest.mark.parametrize(
     ("model", "patterns"), [(noisy_blocks, ["0", "1"]), (noisy_blocks, "*"), (residual_net, "*")]
@@ -96,6 +97,7 @@ def advice(most, accumulate=1):
     return " ".join(caught.value.__notes__)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("most", "accumulate", "size"), [(23, 1, 12), (7, 1, 6), (9, 2, 8)])
 def test_the_advised_batches_fit_and_give_the_same_steps(most, accumulate, size):
     parts = 24 // size * accumulate
@@ -106,6 +108,7 @@ def test_the_advised_batches_fit_and_give_the_same_steps(most, accumulate, size)
     torch.testing.assert_close(advised.model.state_dict(), whole.model.state_dict())
 
 
+@pytest.mark.slow
 def test_other_ways_are_advised_if_one_sample_does_not_fit():
     assert "accumulating cannot help. Use Recipe(activation_checkpointing=" in advice(0)
 

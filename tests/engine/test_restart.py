@@ -86,6 +86,7 @@ def check_restarts(make, loss, batches, recipe, shard=False):
     launch(None, work)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("feature", ["adamw", "momentum", *features.FEATURES])
 def test_every_recipe_restarts(feature):
     momentum = {"optimizer": "sgd", "optimizer_args": {"momentum": 0.9}}
@@ -121,6 +122,7 @@ class WithTeacher(nn.Module):
         return unusual.mse(model, (batch[0], self.teacher(batch[0]).mean(1)))
 
 
+@pytest.mark.many_cases
 @pytest.mark.filterwarnings("ignore:.*(quant|Sparse CSR|reduce_range)")
 @pytest.mark.parametrize("lookahead", [0, 2])
 @pytest.mark.parametrize("make", [*unusual.MODELS, ChangingLate])
@@ -186,6 +188,7 @@ def test_added_groups_causes_and_fallbacks_are_forgotten():
     launch(None, work)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["ddp", "own ddp", "shard"])
 def test_two_ranks_restart(way):
     def make():

@@ -89,6 +89,7 @@ def test_the_measures_of_smoothness_have_their_closed_forms():
     assert [convex_share(surface) for surface in (tilted_bowl, saddle, -bowl)] == [1, 0, 0]
 
 
+@pytest.mark.slow
 def test_only_runs_from_different_weights_have_a_barrier(data):
     out = example("mode_connectivity").run("--data", data, "--epochs", 8).out
 
@@ -113,6 +114,7 @@ def test_a_step_over_padded_batches_counts_each_token_once(language):
     assert history["grad_norm"] == pytest.approx([norm.item()], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_killed_fine_tuning_ends_with_the_bits_of_an_unbroken_one(language):
     script, flags = example("finetune_gpt2"), (*language, "--steps", 30, "--checkpoint-every", 5)
     out = script.run(*flags).out
@@ -133,6 +135,7 @@ def test_a_killed_fine_tuning_ends_with_the_bits_of_an_unbroken_one(language):
     assert is_drawn("finetune_gpt2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "parameters"), [("mlp", 247766), ("lenet", 61706), ("resnet", 28410)]
 )

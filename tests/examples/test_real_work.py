@@ -73,6 +73,7 @@ def killed_and_resumed(script):
     return run
 
 
+@pytest.mark.slow
 def test_lora_learns_a_streamed_text_and_its_adapter_loads_in_peft(killed_and_resumed, language):
     from peft import PeftModel
     from transformers import GPT2LMHeadModel
@@ -95,6 +96,7 @@ def test_lora_learns_a_streamed_text_and_its_adapter_loads_in_peft(killed_and_re
     assert is_drawn("finetune_lora")
 
 
+@pytest.mark.slow
 def test_a_resnet_is_unfrozen_in_stages_and_averaged(killed_and_resumed, data):
     # Untrained weights in the place of the hub's, for the smallest of timm's ResNets.
     saving = (
@@ -113,6 +115,7 @@ def test_a_resnet_is_unfrozen_in_stages_and_averaged(killed_and_resumed, data):
     assert is_drawn("finetune_resnet")
 
 
+@pytest.mark.slow
 def test_a_gan_trains_both_children_and_keeps_its_samples(killed_and_resumed, data):
     out = killed_and_resumed("gan.py", "--data", data, "--steps", 20, after=12)
 
@@ -124,6 +127,7 @@ def test_a_gan_trains_both_children_and_keeps_its_samples(killed_and_resumed, da
     assert is_drawn("gan")
 
 
+@pytest.mark.slow
 def test_muon_and_adamw_are_compared_at_their_best_rates(killed_and_resumed):
     flags = "--steps", 6, "--val-every", 2, "--rates", 1e-4, 1e-2
     out = killed_and_resumed("muon_gpt.py", *flags, after=16)
@@ -163,6 +167,7 @@ def test_the_gpt_cannot_see_the_future():
     torch.testing.assert_close(model(tokens)[:, :4], model(tokens[:, :4]))
 
 
+@pytest.mark.slow
 def test_optuna_prunes_trials_and_a_new_start_repeats_its_study(killed_and_resumed, data, script):
     flags = "--data", data, "--trials", 7, "--steps", 6, "--val-every", 2
     out = killed_and_resumed("optuna_pruning.py", *flags, after=22)

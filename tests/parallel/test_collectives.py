@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from support.jobs import assert_same_bits, fit, loss, mlp, noisy_net, samples
 from support.ranks import on_ranks, rank
@@ -59,6 +60,7 @@ def sent_per_step(model=mlp, reads=False, recipe=None, **options):
     return counts[STEPS.stop] - counts[STEPS.start], {n: c / len(STEPS) for n, c in names.items()}
 
 
+@pytest.mark.slow
 def test_a_healthy_step_pickles_nothing_and_makes_few_collectives():
     for index in range(400):
         Path(f"{index}.txt").write_text("")

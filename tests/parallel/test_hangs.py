@@ -90,6 +90,7 @@ def assert_resumes(start, unbroken, *, after, size=1):
 WORKERS = {"num_workers": 2, "prefetch_factor": 1}
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("options", "loader", "saved"),
     [
@@ -165,6 +166,7 @@ def test_an_event_loop_hears_of_real_signals_but_not_of_those_that_end_a_hang():
     assert asyncio.run(serve()) == [signal.SIGUSR1]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("options", "timeout", "code", "saved"),
     [
@@ -207,6 +209,7 @@ def test_sigterm_to_a_rank_that_waits_for_anothers_worker_saves_the_step(start, 
     assert_resumes(start, unbroken, after=3, size=2)
 
 
+@pytest.mark.slow
 def test_a_sharded_job_saves_its_step_although_a_worker_is_stuck(start):
     ranks = start("--at", "train-30", "--rank", 1, size=2, loader={"num_workers": 1}, shard=True)
     terminate_when_stuck(ranks[1], 3)
@@ -242,6 +245,7 @@ def test_a_hang_is_reported_with_the_missing_rank_and_the_job_waits_on(start, un
     assert_same_bits(weights_in("runs"), unbroken[2])
 
 
+@pytest.mark.slow
 def test_hang_timeout_saves_the_last_step_if_it_is_the_loading_that_hangs(start, unbroken):
     ranks = start("--at", "train-30", "--rank", 1, size=2, loader=WORKERS, hang_timeout="4s")
     first, second = (rank.wait(60) for rank in ranks)
@@ -253,6 +257,7 @@ def test_hang_timeout_saves_the_last_step_if_it_is_the_loading_that_hangs(start,
     assert_resumes(start, unbroken, after=3, size=2)
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_is_named_and_killed_so_that_fit_can_raise(start):
     options = "--at", "loss-6", "--how", "freeze", "--rank", 1, "--patience", 3
     ended = start(*options, devices=2, hang_timeout="3s")[0].wait()
@@ -262,6 +267,7 @@ def test_a_frozen_rank_is_named_and_killed_so_that_fit_can_raise(start):
     assert (ended.code, only_run().status, stuck_processes()) == (1, "failed", [])
 
 
+@pytest.mark.slow
 def test_a_rank_that_cannot_raise_exits_even_if_the_store_is_frozen_too(start):
     options = "--at", "loss-6", "--how", "freeze", "--patience", 1
     _, second = start(*options, size=2, hang_timeout="1s")

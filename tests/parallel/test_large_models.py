@@ -70,6 +70,7 @@ def stored(run):
     }
 
 
+@pytest.mark.slow
 def test_a_factory_gives_the_run_of_its_instance_and_of_one_rank(capsys):
     watched = partial(train, steps=4, histograms=2, snapshots=tw.Snapshots(count=3, steps=[2]))
 
@@ -96,6 +97,7 @@ def test_a_factory_gives_the_run_of_its_instance_and_of_one_rank(capsys):
             np.testing.assert_allclose(ours, theirs, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_it_resumes_with_the_same_bits_and_on_other_numbers_of_ranks():
     def interrupt(root, **options):
         with pytest.raises(Stop):
@@ -149,6 +151,7 @@ def gpt2():
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **plain, eos_token_id=0))
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_trains_on_started_ranks_and_is_then_an_ordinary_one():
     def next_token(model, tokens):
         return model(tokens, labels=tokens).loss
@@ -199,6 +202,7 @@ def test_callbacks_and_probes_get_whole_weights_which_are_freed_afterwards():
         assert deferred == whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parent_is_sharded", [False, True])
 def test_a_fork_starts_from_its_parents_state(parent_is_sharded):
     def work():
@@ -235,6 +239,7 @@ def growth_of_the_peak():
     return peak() - before
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads Linux's /proc")
 def test_no_rank_needs_memory_for_the_whole_model():
     weights = 32 * 768 * 768 * 4

@@ -61,6 +61,7 @@ def unbroken(tmp_path_factory):
     return weights_in(folder / "runs")
 
 
+@pytest.mark.slow
 def test_fit_starts_the_ranks_on_loopback_and_trains_the_callers_model():
     model, steps, sockets = mlp().double(), [], []
     expected = fit(lambda: mlp().double(), doubled, root="alone").model
@@ -110,6 +111,7 @@ assert together.id == alone.id
     assert "Warning" not in ended.err
 
 
+@pytest.mark.slow
 def test_hooks_on_parameters_reach_the_other_ranks():
     def drop(parameter):
         parameter.grad.zero_()
@@ -140,6 +142,7 @@ def test_what_cannot_be_copied_is_refused_with_the_way_out():
         launch(2, lambda ranks: model)
 
 
+@pytest.mark.slow
 def test_an_error_stops_every_rank_with_its_own_traceback_even_while_one_sleeps():
     order(2, 6, "raise")
     order(0, 6, "sleep")
@@ -155,6 +158,7 @@ def test_an_error_stops_every_rank_with_its_own_traceback_even_while_one_sleeps(
     assert_no_orphans()
 
 
+@pytest.mark.slow
 def test_a_run_survives_the_death_of_either_rank_and_a_signal_to_the_second(unbroken):
     order(1, 6, "SIGKILL")
     ended = RANKS.run("runs", "--devices", 2, "--workers", 1, code=1)
@@ -202,11 +206,13 @@ def assert_resumed(agents, unbroken):
     assert_same_bits(weights_in("runs"), unbroken)
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_run_by_itself(torchrun, unbroken):
     order(1, 9, "SIGKILL")
     assert_resumed(torchrun(["--nproc-per-node=2", "--max-restarts=1"]), unbroken)
 
 
+@pytest.mark.slow
 def test_a_job_on_two_nodes_survives_the_loss_of_one(torchrun, unbroken):
     nodes = [["--nnodes=2", f"--node-rank={node}"] for node in range(2)]
     order(1, 9, "sleep")

@@ -59,6 +59,7 @@ def wrapped():
     return DistributedDataParallel(deep(), bucket_cap_mb=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "settings"),
     [
@@ -91,6 +92,7 @@ def plain(root, stop=None, shard=False):
         return None
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_at_other_numbers_of_ranks_and_says_so(capsys):
     on_ranks(3, lambda: plain("runs", stop=4, shard=True))
     halfway = tw.Run.open(only_run().path, lambda: mlp().double()).model  # from the shards
@@ -111,6 +113,7 @@ def test_a_run_goes_on_at_other_numbers_of_ranks_and_says_so(capsys):
     torch.testing.assert_close(*weights, rtol=0, atol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard", [False, True])
 def test_damage_to_one_ranks_file_falls_back_to_the_checkpoint_before(shard):
     unbroken = on_ranks(2, lambda: (train("runs", stop=7, shard=shard), train("a", shard=shard)))

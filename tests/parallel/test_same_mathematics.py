@@ -45,6 +45,7 @@ def assert_agree(size, tolerance=1e-10, **arguments):
         torch.testing.assert_close(together[0], everyone[0][0], rtol=0, atol=0)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("shard", [False, True])
 @pytest.mark.parametrize("size", [2, 3])
 def test_ranks_match_a_hand_written_loop_on_uneven_batches(size, shard):
@@ -73,11 +74,13 @@ RECIPES = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", RECIPES)
 def test_three_ranks_agree_with_one(name):
     assert_agree(3, recipe=tw.Recipe(**{"epochs": 3, "lr": 0.05} | RECIPES[name]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["accumulation", "steering"])
 def test_three_shards_agree_with_one_device(name):
     assert_agree(3, recipe=tw.Recipe(**{"epochs": 3, "lr": 0.05} | RECIPES[name]), shard=True)
@@ -264,6 +267,7 @@ class Root(nn.Module):
         return x.sqrt()
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("shard", [False, True])
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_overflow_on_one_rank_skips_the_step_on_all_and_names_the_rank(phase, shard, capsys):

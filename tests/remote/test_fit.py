@@ -168,6 +168,7 @@ def test_all_steps_are_made_while_an_upload_hangs(unbroken):
     assert_same_run(run, unbroken)
 
 
+@pytest.mark.slow
 def test_an_outage_is_announced_once_and_training_goes_on(machines, unbroken, caplog):
     def mend():
         wait_until(lambda: "Training goes on" in caplog.text)
@@ -354,6 +355,7 @@ def test_a_store_that_may_only_be_read_still_gives_results_and_reports(machines)
         job(name="another", at={1: stop})
 
 
+@pytest.mark.slow
 def test_credentials_in_a_url_reach_no_file_and_no_message(machines, caplog):
     secret = "sig=very-secret-signature"
 
@@ -409,6 +411,7 @@ def test_runs_that_an_earlier_release_put_into_a_local_folder_are_mentioned_and_
     assert tw.Run.open(old.path).status == "finished"
 
 
+@pytest.mark.slow
 def test_several_processes_share_one_working_copy(machines):
     expected = job("local", devices=2)
     stopped_at(10, devices=2)

@@ -80,6 +80,7 @@ def outputs(ranks):
     return ended[0].out
 
 
+@pytest.mark.slow
 def test_a_job_whose_machine_and_disk_are_gone_continues_elsewhere(cluster, unbroken):
     first = cluster.start("a", "--wait-at", 10)
     cluster.wait_for("a", 8)
@@ -101,6 +102,7 @@ def test_a_job_whose_disk_has_survived_does_not_wait_for_its_own_lease(cluster, 
     assert_same_run(cluster.stored(cluster.run("a").out), unbroken)
 
 
+@pytest.mark.slow
 def test_a_second_start_is_refused_while_the_first_lives(cluster, unbroken):
     first = cluster.start("a", "--wait-at", 10, lease="20s")
     cluster.wait_for("a", 8)
@@ -111,6 +113,7 @@ def test_a_second_start_is_refused_while_the_first_lives(cluster, unbroken):
     assert_same_run(cluster.stored(first.wait().out), unbroken)
 
 
+@pytest.mark.slow
 def test_a_frozen_holder_is_taken_over_and_then_stores_nothing(cluster, unbroken):
     frozen = cluster.start("a", "--wait-at", 10)
     cluster.wait_for("a", 8)
@@ -130,6 +133,7 @@ def test_a_frozen_holder_is_taken_over_and_then_stores_nothing(cluster, unbroken
     assert cluster.run("a").out.split()[1] == "0"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 1)])
 def test_a_signalled_job_uploads_its_last_step_and_gives_up_the_lease(
     cluster, unbroken, number, code
@@ -145,6 +149,7 @@ def test_a_signalled_job_uploads_its_last_step_and_gives_up_the_lease(
     assert_same_run(cluster.stored(out), unbroken)
 
 
+@pytest.mark.slow
 def test_training_outlasts_a_server_that_is_stopped_and_started_again(cluster, unbroken):
     job = cluster.start("a", "--wait-at", 6)
     cluster.wait_for("a", 4)
@@ -158,6 +163,7 @@ def test_training_outlasts_a_server_that_is_stopped_and_started_again(cluster, u
     assert_same_run(cluster.stored(job.wait().out), unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard", [False, True])
 def test_ranks_on_two_machines_need_no_shared_file_system(cluster, shard):
     options = "--options", json.dumps({"shard": shard})

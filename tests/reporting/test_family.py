@@ -105,6 +105,7 @@ def test_seeds_of_a_fork_branch_off_as_a_group(parent):
     assert mean.y[0] == mark.y[0] == stem.y[stem.x == 30]
 
 
+@pytest.mark.slow
 def test_a_comparison_names_the_family(visit, parent):
     skipping = train((parent, SPIKE - 1), skip_steps=[SPIKE, 80, 81, 82, 83])
     runs = [parent, skipping, train((parent, 30)), train((parent, 30), "slow", lr=0.01)]
@@ -127,6 +128,7 @@ def test_a_comparison_names_the_family(visit, parent):
     ]
 
 
+@pytest.mark.slow
 def test_a_forks_report_shows_its_parent_and_no_fault_in_what_it_passes_over(visit, parent):
     fork = train((parent, SPIKE - 1), skip_steps=[SPIKE], steps=110)
 
@@ -161,6 +163,7 @@ def test_a_run_that_passes_over_every_step_is_not_blamed_on_its_batches():
     assert tw.findings(run) == []
 
 
+@pytest.mark.slow
 def test_a_parent_lists_its_forks_and_draws_the_newest_that_can_be_read(visit, parent):
     forks = [train((parent, step), steps=step + 5) for step in range(10, 90, 10)]
     train((parent, 5), steps=6, root="elsewhere")

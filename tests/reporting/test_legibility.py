@@ -31,6 +31,7 @@ def ticks(report, title):
     return [float(label.replace("−", "-").replace(",", "")) for label in labels]
 
 
+@pytest.mark.slow
 def test_a_skipped_spike_shows_at_its_step_and_no_button_or_zoom_hides_the_chart(visit):
     recipe = tw.Recipe(epochs=1, lr=0.02, precision="fp16")
     run = fit(lambda: nn.Linear(6, 3), train=with_bad_batch(113, 60, 120), recipe=recipe)
@@ -106,6 +107,7 @@ def test_the_effects_of_one_spike_are_no_further_findings_and_real_overfitting_s
     assert kinds(falling, valley) == ["spike", "overfitting"]
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_by_its_setting_and_a_hidden_run_takes_its_marks_along(visit):
     def train(width):
         path = f"/data/experiments/vision/preprocessed/shards/w{width}/train/all-classes/index.json"
@@ -162,6 +164,7 @@ def test_long_names_are_cut_but_not_where_they_differ(start, end):
     assert max(len(first), len(second)) <= 36
 
 
+@pytest.mark.slow
 def test_no_setting_repeats_its_label(visit):
     recipe = tw.Recipe(
         epochs=1,

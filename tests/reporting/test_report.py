@@ -34,6 +34,7 @@ def close(drawn, values):
     np.testing.assert_allclose(np.array(drawn, float), values, rtol=1e-5, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_every_chart_is_drawn_from_the_runs_numbers_and_the_controls_work(visit):
     probes = [tw.curvature.sharpness_probe(loss, loader(), every=5)]
     run = fit(val=loader(seed=1), probes=probes)
@@ -157,6 +158,7 @@ def test_the_ranks_of_a_run_on_several_devices_are_shown():
     assert "<figcaption>Bad_rank" not in page
 
 
+@pytest.mark.slow
 def test_the_users_text_stays_text(visit):
     def named(model, batch):
         return loss(model, batch) | {MARKUP: 1.0}
@@ -251,6 +253,7 @@ class Residual(nn.Module):
         return x + self.gain * self.feed_forward_projection(x)
 
 
+@pytest.mark.slow
 def test_a_long_run_of_a_deep_model_keeps_its_spike_and_each_of_its_layers(visit):
     blocks = nn.Sequential(*(Residual(0.0 if place == 173 else 0.05) for place in range(300)))
     run = fit(nn.Sequential(OrderedDict(blocks=blocks)), recipe=tw.Recipe(steps=3))
@@ -301,6 +304,7 @@ def test_a_long_run_of_a_deep_model_keeps_its_spike_and_each_of_its_layers(visit
     report.page.wait_for_selector(picked(name(17, "bias")), state="attached")
 
 
+@pytest.mark.slow
 def test_several_runs_show_what_differs_and_share_their_charts(visit):
     rates, notes = (1e-5, 0.02, 0.1), (MARKUP, "=1+1", None)
     runs = [
@@ -347,6 +351,7 @@ def test_the_training_result_is_a_mean_and_not_the_last_batch():
     assert tile in tw.report(run).read_text()
 
 
+@pytest.mark.slow
 def test_a_notebook_shows_the_page_and_a_script_gets_a_path(visit):
     path = tw.report(fit())
     assert isinstance(path, Path)

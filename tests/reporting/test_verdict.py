@@ -55,6 +55,7 @@ def verdict(run):
     return verdict_on(RunData(run), tw.findings(run))
 
 
+@pytest.mark.slow
 def test_a_newcomer_gets_from_the_first_screen_to_the_line_and_the_samples(visit):
     Image.new("L", (8, 8)).save(image := io.BytesIO(), "PNG")
     previews = [
@@ -88,6 +89,7 @@ def test_a_newcomer_gets_from_the_first_screen_to_the_line_and_the_samples(visit
     assert report.page.evaluate("document.documentElement.scrollWidth") == 360
 
 
+@pytest.mark.slow
 def test_only_a_run_whose_curves_and_job_were_checked_is_green(visit):
     names = ["checked", "unchecked", "short", "cut", "wrong"]
     checked, _, short, cut, wrong = runs = [

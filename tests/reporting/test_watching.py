@@ -66,6 +66,7 @@ def test_many_large_or_damaged_samples_leave_a_small_page():
     assert "8 of 10 steps" in page
 
 
+@pytest.mark.slow
 def test_seeds_are_averaged_in_a_table_a_csv_file_and_the_curves(visit):
     groups = {
         f"lr={lr}": [

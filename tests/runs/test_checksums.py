@@ -128,6 +128,7 @@ def listed(folder):
     return json.loads((folder / "checksums.json").read_text())["files"]
 
 
+@pytest.mark.slow
 def test_a_flipped_byte_in_any_file_is_named(ended):
     (folder, sizes), rng = ended, random.Random(0)
     for path, size in sizes.items():
@@ -218,6 +219,7 @@ HARMS = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(("name", "harm"), [*HARMS.items(), ("checksums.json", Path.unlink)])
 def test_damage_is_still_named_after_the_run_goes_on(name, harm):
     folder = stopped()

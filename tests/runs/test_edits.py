@@ -736,6 +736,7 @@ EDITS = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("case", EDITS.values(), ids=EDITS)
 def test_an_edited_job_gets_the_weights_of_a_fresh_run(tmp_path, case):
     for module in case.needs:

@@ -77,6 +77,7 @@ def holder(script, monkeypatch):
         one.process.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "host"),
     [(errno.ENOSYS, "second"), (errno.ENOLCK, "first")],
@@ -94,6 +95,7 @@ def test_without_flock_there_is_one_writer_and_a_killed_run_resumes(holder, numb
     assert resumed.read_bytes() == unbroken.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_suspended_writer_whose_lease_was_taken_over_writes_nothing_more(holder):
     job, first = holder(errno.ENOSYS)
     os.kill(first.process.pid, signal.SIGSTOP)
@@ -175,6 +177,7 @@ def mapped_files():
     return {line.split(maxsplit=5)[-1] for line in lines if str(Path.cwd()) in line}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
 def test_no_file_is_mapped_when_it_is_deleted_or_replaced_or_once_it_is_loaded(monkeypatch):
     mapped, replace = [], os.replace
@@ -201,6 +204,7 @@ def test_no_file_is_mapped_when_it_is_deleted_or_replaced_or_once_it_is_loaded(m
         gc.enable()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("refused", ["rmdir", "unlink", "replace"])
 def test_a_failed_delete_does_not_end_a_run(monkeypatch, capsys, refused):
     """NFS cannot remove a folder with a file that is in use, and Windows not even rename it."""

@@ -39,6 +39,7 @@ class Nudge:
         state.model[0].weight.data += 0.01 * (state.step == self.step)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("other", "step", "what"),
     [

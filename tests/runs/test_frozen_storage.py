@@ -105,6 +105,7 @@ def half_frozen():
     return model
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("model", "precision"),
     [
@@ -138,6 +139,7 @@ def test_frozen_weights_that_a_hook_overwrites_and_puts_back_are_stored_as_they_
         assert ("body.weight" in load_file(path)) == (4 <= step < 8)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("kind", ["frozen", "no_grad", "buffer", "momentum", "unfrozen", "late"])
 def test_each_snapshot_and_a_resumed_run_have_the_true_weights(kind):
     model = Net(kind)
@@ -232,6 +234,7 @@ fit("late", 8, root=sys.argv[1], checkpoint_every=5, snapshots=3, histograms=0)
 """
 
 
+@pytest.mark.slow
 def test_a_kill_during_any_write_changes_no_bit(script):
     """This job writes its early snapshots again after step 4, and its base at the end."""
     train = script(KILLED.format(tests=str(Path(__file__).parents[1])))
@@ -349,6 +352,7 @@ def test_a_frozen_tensors_statistics_are_stored_once_and_read_for_each_step():
         assert history.weights.counts.sum(1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard", [False, True])
 def test_two_ranks_store_the_base_once_and_resume_on_any_number(shard):
     def train():
@@ -370,6 +374,7 @@ def test_two_ranks_store_the_base_once_and_resume_on_any_number(shard):
     torch.testing.assert_close(snapshots_of(alone), snapshots_of(whole), rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_shards_that_start_to_train_late_or_are_tied_resume_with_the_same_bits():
     def tied_late():
         model = Net("late")

@@ -126,6 +126,7 @@ def edited(script, trained):
     return run
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("old", "new", "part"),
     [
@@ -418,6 +419,7 @@ print(tw.fit(loaded, None, train, tw.Recipe(steps=1), root="tuned").steps_traine
 """
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_trains_as_it_is_and_finds_its_run(script):
     ends = [script(HUGGING_FACE).run_in_new_interpreter(PYTHONHASHSEED=seed) for seed in "12"]
     assert [end.out for end in ends] == ["8 True True\n1\n", "0 True True\n0\n"]

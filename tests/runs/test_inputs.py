@@ -174,6 +174,7 @@ def _variable_is_put_back(monkeypatch):
     monkeypatch.setenv("LATE_ROW", "")
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_finished_run_is_skipped_until_one_late_sample_changes(source, workers):
@@ -187,6 +188,7 @@ def test_a_finished_run_is_skipped_until_one_late_sample_changes(source, workers
     assert_is_trained_anew(partial(train_on, read, workers))
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("source", SOURCES)
 def test_an_interrupted_run_is_not_continued_with_other_data_than_it_has_trained_on(source):
     write, read = SOURCES[source]
@@ -227,6 +229,7 @@ def test_an_edit_counts_though_it_keeps_the_size_and_the_time():
     assert_is_trained_anew(partial(train_on, read_array))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mapped", [False, True])
 def test_an_edit_counts_at_the_end_of_a_file_of_three_gigabytes(mapped):
     def write(x):
@@ -262,6 +265,7 @@ def test_a_copy_of_the_project_finds_its_run_and_sees_its_own_files(tmp_path):
         assert_is_trained_anew(partial(train_on, read_array))
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("harm", [Path.unlink, Path.touch, lambda path: path.write_text("[[\n")])
 @pytest.mark.parametrize("name", ["inputs.jsonl", "digests.bin"])
 def test_a_lost_record_never_gives_the_old_result_for_new_data(name, harm):

@@ -55,6 +55,7 @@ def test_statistics_are_those_of_a_hand_written_loop():
             np.testing.assert_allclose(kind.quantiles[moment], quantiles, atol=1e-6)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("sized", [True, False])
 @pytest.mark.parametrize("stop", [6, 44])
 def test_a_resumed_run_stores_the_same_bytes(sized, stop):

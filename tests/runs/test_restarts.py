@@ -475,6 +475,7 @@ RESTARTS = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("case", RESTARTS.values(), ids=RESTARTS)
 def test_a_killed_job_ends_with_the_bits_of_an_unbroken_one(tmp_path, case):
     for module in case.needs:

@@ -63,6 +63,7 @@ def test_by_default_each_tenth_is_kept_and_clean_frees_them():
     assert kept_by(run) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("label", [1e3, math.nan])
 @pytest.mark.parametrize("stop", [None, 58])
 def test_the_last_checkpoint_before_a_bad_step_is_kept_also_across_a_resume(label, stop):

@@ -73,6 +73,7 @@ def steps_of(points, name="train/loss"):
     return [point.step for point in points if point.name == name]
 
 
+@pytest.mark.slow
 def test_a_scripts_tracker_gets_each_step_once_across_a_kill(script):
     program = script(SCRIPT)
     program.run_in_new_interpreter("kill", code=-signal.SIGKILL)
@@ -135,6 +136,7 @@ class Faulty:
         self.steps += steps_of(points)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

@@ -109,6 +109,7 @@ def relay(server):
         relay.shutdown()
 
 
+@pytest.mark.slow
 def test_a_new_database_gets_the_whole_run_whatever_its_names_and_values():
     def odd_loss(model, batch):
         large = 8 * loss(model, batch)["loss"]  # overflows until the scale has come down
@@ -141,6 +142,7 @@ def test_a_new_database_gets_the_whole_run_whatever_its_names_and_values():
         assert [value for _, value in curve(tracker, key)] == list(history[key])
 
 
+@pytest.mark.slow
 def test_a_server_gets_the_run_and_its_report_and_training_keeps_its_bits(relay, capfd):
     tracker = patient(f"http://ada:hunter2@{relay.address}", "whole")
     job = {"model": noisy_net, "val": loader(), "train": loader(shuffle=True, num_workers=1)}
@@ -162,6 +164,7 @@ def test_a_server_gets_the_run_and_its_report_and_training_keeps_its_bits(relay,
     assert "hunter2" not in "".join(capfd.readouterr())
 
 
+@pytest.mark.slow
 def test_a_killed_run_is_one_mlflow_run_with_one_value_for_each_step(script, database):
     job, tracker = script(KILLABLE), patient(database)
     started = job.start(database, 11)
@@ -185,6 +188,7 @@ def test_a_killed_run_is_one_mlflow_run_with_one_value_for_each_step(script, dat
     assert_mirrors(tracker, only_run())
 
 
+@pytest.mark.slow
 def test_a_failed_run_says_why_and_a_longer_one_shows_its_new_recipe(database):
     tracker = patient(database)
     with pytest.raises(Stop):
@@ -207,6 +211,7 @@ def test_a_failed_run_says_why_and_a_longer_one_shows_its_new_recipe(database):
     assert_mirrors(tracker, run)
 
 
+@pytest.mark.slow
 def test_each_training_of_a_job_is_an_mlflow_run_of_its_own(database):
     tracker, first, second = patient(database), fit(root="a"), fit(root="b")
     shutil.copy(first.path / "run.json", second.path)  # as if started within the same second
@@ -215,6 +220,7 @@ def test_each_training_of_a_job_is_an_mlflow_run_of_its_own(database):
     assert [mirror.info.run_name for mirror in mirrored(tracker)] == [first.id] * 2
 
 
+@pytest.mark.slow
 def test_a_run_that_was_deleted_in_mlflow_is_sent_afresh(database):
     tracker = patient(database)
     run = fit(trackers=[tracker])
@@ -223,6 +229,7 @@ def test_a_run_that_was_deleted_in_mlflow_is_sent_afresh(database):
     assert_mirrors(tracker, run)
 
 
+@pytest.mark.slow
 def test_answers_that_are_lost_repeat_neither_the_run_nor_its_values(relay):
     tracker = patient(f"http://{relay.address}", "lossy")
     run = fit(recipe=tw.Recipe(steps=300))  # several requests' worth
@@ -232,6 +239,7 @@ def test_answers_that_are_lost_repeat_neither_the_run_nor_its_values(relay):
     assert_mirrors(tracker, run)
 
 
+@pytest.mark.slow
 def test_what_an_outage_kept_back_is_sent_later(relay, capfd):
     tracker = patient(f"http://ada:hunter2@{relay.address}", "outage")
     relay.down, said = True, []
@@ -258,6 +266,7 @@ def test_a_dead_server_fails_sync_but_not_the_other_trackers(closed_port):
     assert [line.split()[0] for line in sync(run)] == ["TensorBoard"]
 
 
+@pytest.mark.slow
 def test_a_hanging_server_holds_up_neither_fit_nor_report_nor_sync(closed_port, capfd):
     closed_port.listen()
     tracker = MLflow(f"http://127.0.0.1:{closed_port.getsockname()[1]}", timeout=0.5)
@@ -277,6 +286,7 @@ def test_a_hanging_server_holds_up_neither_fit_nor_report_nor_sync(closed_port, 
     assert "its report is not sent" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_text_images_and_throughput_arrive_once(database):
     run = watched_run()
     sync(run, [MLflow(database)])
@@ -290,6 +300,7 @@ def test_text_images_and_throughput_arrive_once(database):
     assert len([path for path in media.rglob("*") if path.is_file()]) == 5
 
 
+@pytest.mark.slow
 def test_the_rates_of_groups_arrive_under_names_that_mlflow_takes(database):
     run = with_every_kind_of_column()
     sync(run, [tracker := MLflow(database)])

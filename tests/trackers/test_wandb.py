@@ -78,6 +78,7 @@ def assert_mirrors(rows, run):
         np.testing.assert_array_equal([row.get(name, np.nan) for row in rows], run.history[name])
 
 
+@pytest.mark.slow
 def test_a_killed_offline_run_ends_as_one_folder_with_each_step_once(script):
     program = script(KILLED)
     program.run_in_new_interpreter("kill", code=-signal.SIGKILL)

@@ -249,6 +249,7 @@ def test_an_error_names_the_callback_and_the_step_and_loses_no_checkpoint():
     assert list(only_run().path.glob("checkpoints/step-*4"))
 
 
+@pytest.mark.slow
 def test_they_reach_the_processes_of_other_devices():
     callback = Shrink()
     run = fit(callbacks=[callback, StopAt(4)], devices=2)

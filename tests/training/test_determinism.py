@@ -137,6 +137,7 @@ def test_an_operation_that_one_rank_meets_late_is_named_and_changes_nothing(size
     assert on_ranks(size, train) == [[["put_"], []]] * size
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 @pytest.mark.parametrize("shard", [False, True])
 def test_ranks_relax_together(shard, as_on_a_gpu):

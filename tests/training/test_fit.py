@@ -295,6 +295,7 @@ def test_output_that_is_no_terminal_gets_plain_lines(capsys):
     assert re.search(line, err)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar():
     screen, terminal = pty.openpty()
     command = [sys.executable, SCRIPTS / "noisy.py", "runs", "--recipe", '{"epochs": 12}']

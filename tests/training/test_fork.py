@@ -54,6 +54,7 @@ def plain(**settings):
     return replace(RECIPE, weight_decay=0, **settings)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("step", [0, 3, 5, 6, 10, 17, 18])
 @pytest.mark.parametrize("val_every", [None, 3])
 def test_an_unchanged_fork_ends_with_its_parents_bits_and_history(step, val_every):
@@ -70,6 +71,7 @@ def test_an_unchanged_fork_ends_with_its_parents_bits_and_history(step, val_ever
     assert damage(fork.path) == []
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", CASES)
 def test_each_feature_of_real_jobs_forks(name):
     case = CASES[name]
@@ -77,6 +79,7 @@ def test_each_feature_of_real_jobs_forks(name):
     assert_same_run(case.fit(fork=(parent, 8)), parent)
 
 
+@pytest.mark.slow
 def test_workers_accumulation_and_float16_fork():
     recipe = replace(RECIPE, accumulate=2, precision="fp16", scaler_args={"window": 3})
     job = noisy_net, loss, loader(shuffle=True, num_workers=2), recipe
@@ -298,6 +301,7 @@ fit(noisy_net, recipe=tw.Recipe(steps=18, lr=0.01), fork=(sys.argv[1], 7), snaps
 """
 
 
+@pytest.mark.slow
 def test_a_fork_that_is_killed_while_it_starts_ends_with_the_same_bits(script):
     parent = fit(noisy_net, recipe=RECIPE, snapshots=3, root="parent")
     job = {"model": noisy_net, "recipe": LOWER, "fork": (parent, 7), "snapshots": 3}
@@ -311,6 +315,7 @@ def test_a_fork_that_is_killed_while_it_starts_ends_with_the_same_bits(script):
         shutil.rmtree("runs")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard", [False, True])
 def test_two_ranks_fork(shard):
     def on_each():
@@ -325,6 +330,7 @@ def test_two_ranks_fork(shard):
         assert steps == 12
 
 
+@pytest.mark.slow
 def test_one_device_forks_a_run_of_two():
     parent = fit(recipe=RECIPE, devices=2)
     fork = fit(recipe=RECIPE, fork=(parent, 7))
@@ -332,6 +338,7 @@ def test_one_device_forks_a_run_of_two():
     assert tw.first_difference(parent, fork).step > 7
 
 
+@pytest.mark.slow
 def test_a_fork_that_starts_its_own_ranks_ends_with_its_parents_bits():
     parent = fit(recipe=RECIPE, devices=2)
     assert_same_bits(fit(recipe=RECIPE, fork=(parent, 7), devices=2).model, parent.model)

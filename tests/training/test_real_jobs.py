@@ -51,6 +51,7 @@ def test_an_engine_gives_the_same_across_a_saved_state(name):
     assert_like_by_hand(name, engine.model.state_dict(), engine.ema)
 
 
+@pytest.mark.many_cases
 @each_case
 def test_a_stopped_run_ends_with_the_same_bits_and_is_then_skipped(name):
     case = CASES[name]
@@ -84,6 +85,7 @@ def test_a_rollback_takes_everything_back(name):
     assert_like_by_hand(name, run.model.state_dict(), run.ema, without={13, 14, 15, 16})
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("name", "shard"),
     [*((name, False) for name in CASES), *((n, True) for n in CASES if n not in UNSHARDABLE)],

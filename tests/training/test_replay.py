@@ -71,6 +71,7 @@ def files_of(run):
     return {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "accumulate"), [(0, 1), (2, 1), (0, 4)])
 def test_each_step_has_its_weights_batches_and_samples(workers, accumulate):
     train = DataLoader(Augmented(), 8, shuffle=True, num_workers=workers)
@@ -86,6 +87,7 @@ def test_each_step_has_its_weights_batches_and_samples(workers, accumulate):
     assert files_of(run) == before
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("feature", [name for name in FEATURES if name not in NAMES])
 def test_a_feature_with_state_replays(feature):
     factors = [1.0] * 14 + [99.0 if feature == "spike guard" else 1.0, 1.0]
@@ -114,6 +116,7 @@ def test_a_returned_run_remembers_its_recipe_validation_and_callbacks(name):
     assert case.fit(**options).steps_trained == 0
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "settings",
     [
@@ -297,6 +300,7 @@ def long_run(tmp_path_factory):
     shutil.rmtree(root)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard", [False, True])
 def test_two_ranks_replay_with_whole_batches(shard):
     def on_each():
@@ -314,6 +318,7 @@ def test_two_ranks_replay_with_whole_batches(shard):
         assert indices == torch.cat([batch[2] for batch in batches]).tolist()
 
 
+@pytest.mark.slow
 def test_the_ranks_of_a_run_are_started_for_it_and_another_count_is_refused():
     run = fit(noisy_net, train=loader(), devices=2)
     assert_same_bits(tw.replay(run, noisy_net, loss, loader(), step=10).model, run.model)

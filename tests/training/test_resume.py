@@ -48,6 +48,7 @@ def unbroken(tmp_path_factory):
     return outcome(root)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("step", range(1, 16))
 def test_a_run_killed_at_any_step_ends_as_an_unbroken_one(unbroken, step):
     NOISY.run("runs", "--kill-at", step, code=KILLED)
@@ -59,6 +60,7 @@ def test_a_run_killed_at_any_step_ends_as_an_unbroken_one(unbroken, step):
     assert outcome("runs") == unbroken
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("before", "after"),
     [([0], [2]), ([2], [0]), ([1], [3, "--persistent"]), ([2, "--persistent"], [2])],
@@ -79,6 +81,7 @@ def test_steps_after_the_last_checkpoint_are_made_again_and_logged_once(unbroken
     assert outcome("runs") == unbroken
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("sync", range(1, 42, 2))
 def test_a_kill_inside_any_write_loses_nothing_but_steps(unbroken, sync):
     NOISY.run("runs", "--every", 7, "--kill-at-sync", sync, code=KILLED)
@@ -86,6 +89,7 @@ def test_a_kill_inside_any_write_loses_nothing_but_steps(unbroken, sync):
     assert outcome("runs") == unbroken
 
 
+@pytest.mark.slow
 def test_a_new_interpreter_with_another_hash_seed_resumes_and_then_skips(unbroken):
     NOISY.run_in_new_interpreter("runs", "--kill-at", 8, code=KILLED, PYTHONHASHSEED="1")
     assert NOISY.run_in_new_interpreter("runs", PYTHONHASHSEED="2").out == "8\n"
@@ -95,6 +99,7 @@ def test_a_new_interpreter_with_another_hash_seed_resumes_and_then_skips(unbroke
     assert outcome("runs") == unbroken
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "recipe",
     [
@@ -115,6 +120,7 @@ def test_every_recipe_resumes(recipe):
     assert outcome("killed") == outcome("unbroken")
 
 
+@pytest.mark.slow
 def test_resuming_does_not_replay_the_epoch():
     NOISY.run("runs", "--kill-at", 15, code=KILLED)
     NOISY.run_in_new_interpreter("runs", FETCH_LOG="fetched")
@@ -135,6 +141,7 @@ def test_a_second_process_is_told_who_holds_the_run_until_that_dies(unbroken):
     assert outcome("runs") == unbroken
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("damage", "named"),
     [
@@ -153,6 +160,7 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(unbroken, damage, named):
     assert outcome("runs") == unbroken
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(("name", "code"), [("SIGTERM", 128 + signal.SIGTERM), ("SIGINT", 1)])
 @pytest.mark.parametrize("workers", [[0], [2], [1, "--persistent"]], ids=str)
 def test_a_signal_saves_the_step_and_ends_the_process(unbroken, name, code, workers):
@@ -309,6 +317,7 @@ class Stream(torch.utils.data.IterableDataset):
             yield x, int(x[:3].argmax())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_an_iterable_dataset_resumes_by_skipping_ahead(workers, capsys):
     train = DataLoader(Stream(), 4, num_workers=workers, persistent_workers=workers > 0)

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 import thalweg as tw
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("feature", FEATURES)
 def test_a_stopped_run_ends_with_the_same_bits(feature):
     factors = [1.0] * 14 + [99.0 if feature == "spike guard" else 1.0, 1.0]

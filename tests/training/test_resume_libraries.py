@@ -107,6 +107,7 @@ JOBS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "number"), JOBS.values(), ids=JOBS)
 def test_the_script_goes_on_exactly_and_is_then_skipped(script, source, number):
     train = script(SCRIPT.replace("{}\ndef kill", f"{source}\ndef kill"))
@@ -119,6 +120,7 @@ def test_the_script_goes_on_exactly_and_is_then_skipped(script, source, number):
     assert_same_bits(load_file(resumed), load_file(unbroken))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 @pytest.mark.parametrize("step", [2, 3, 8, 9, 10])
 def test_a_shuffled_stream_in_workers_resumes_at_the_edges_of_an_epoch(step):

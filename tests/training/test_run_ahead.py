@@ -64,6 +64,7 @@ def outcome(recipe, faults, **options):
         return run.model.state_dict(), snapshots, history, layers
 
 
+@pytest.mark.slow
 @given(
     recipe=st.sampled_from(RECIPES),
     faults=st.dictionaries(

@@ -43,6 +43,7 @@ def test_a_short_run_of_a_large_model_stores_less_and_says_how_to_get_more(large
     assert "pass snapshots=40, histograms=20, checkpoints=12." in notice
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [HUNDRED, OPEN])
 def test_the_counts_that_the_notice_names_give_what_a_small_model_gets(request, capsys, recipe):
     small = stored(fit(recipe=recipe, val=loader(8), root="small"))
@@ -53,6 +54,7 @@ def test_the_counts_that_the_notice_names_give_what_a_small_model_gets(request, 
     assert "to save time" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [HUNDRED, OPEN])
 def test_a_resumed_run_stores_what_an_unbroken_one_does(large, recipe):
     job = {"recipe": recipe, "val": loader(8), "checkpoint_every": 7}

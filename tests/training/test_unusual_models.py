@@ -62,6 +62,7 @@ def assert_close(model, expected):
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
 
 
+@pytest.mark.many_cases
 @pytest.mark.filterwarnings("ignore:.*(quant|Sparse CSR|reduce_range)")
 @pytest.mark.parametrize("make", MODELS)
 def test_a_model_trains_as_by_hand_and_resumes(make, capsys):
@@ -205,6 +206,7 @@ def test_a_counter_in_the_loss_resumes():
     assert_close(resumed(linear, make_loss=Annealed), by_hand(linear, loss=Annealed()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard", [False, True])
 def test_each_rank_resumes_its_own_attributes(shard):
     def train():

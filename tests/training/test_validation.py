@@ -61,6 +61,7 @@ def test_early_stopping_and_the_best_weights_follow_a_named_set_by_steps():
     assert_same_bits(run.model, fit(recipe=tw.Recipe(steps=3, lr=0.05)).model)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("stop", range(2, 10))
 def test_a_stop_at_any_step_loses_and_repeats_no_validation(stop):
     stopping = tw.EarlyStopping(patience=2)

@@ -178,6 +178,7 @@ def test_a_finished_run_is_never_skipped_for_edited_code(is_long, request):
     assert_equals_an_unbroken_run(run, doubled_at(5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard", [False, True])
 def test_two_ranks_check_a_run_together(shard):
     def steps_and_weights():

@@ -26,6 +26,7 @@ NEED_A_RUN = {"suspect_samples", "misaligned_labels", "lr_too_high", "lr_too_low
 TUNED = [c for c in CASES if "held_out" not in c.module and not NEED_A_RUN & {*c.kinds}]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("case", TUNED, ids=lambda case: case.name)
 def test_a_job_of_the_benchmark_gets_its_own_finding_and_no_other(case):
     job = case.build()

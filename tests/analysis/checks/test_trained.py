@@ -48,6 +48,7 @@ def test_a_sound_run_passes_and_is_left_as_it_was():
     assert [*run.path.parent.iterdir()] == [run.path]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "kind"),
     [
@@ -80,6 +81,7 @@ def test_a_schedule_of_the_users_is_scaled_but_an_opened_run_lacks_it():
     assert kinds(diagnosed(run, train)) == ["lr_too_low"]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "options",
     [
@@ -252,6 +254,7 @@ def test_train_adds_the_checks_to_any_parts():
     }
 
 
+@pytest.mark.slow
 def test_under_several_ranks_all_get_the_findings():
     run, train = trained(model=lambda: nn.Sequential(mlp(), nn.Softmax(1)), steps=3)
     assert on_ranks(2, lambda: kinds(diagnosed(run, train))) == [["double_softmax"]] * 2
