@@ -1,6 +1,7 @@
 import copy
 import itertools
 import math
+import multiprocessing
 import random
 import re
 
@@ -15,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
 
 import thalweg as tw
 from thalweg import curvature
@@ -351,6 +353,14 @@ def test_a_bowl_of_any_depth(factor):
     assert density.sum() * (x[1] - x[0]) == pytest.approx(1, abs=1e-3)
 
 
+@pytest.mark.parametrize("factor", [1e-22, 1e-26])
+def test_the_sharpness_of_a_loss_whose_squares_underflow(factor):
+    model = mlp()
+    found = tw.sharpness(model, lambda m, batch: factor * loss(m, batch)["loss"], BATCHES)
+    expected = np.linalg.eigvalsh(dense(model))[-1]
+    assert found.eigenvalues[0] / factor == pytest.approx(expected, 1e-4)
+
+
 def test_a_linear_loss_is_flat():
     found = tw.sharpness(tiny(), lambda model, batch: model(batch[0]).mean(), BATCHES, k=2)
     assert found.eigenvalues.tolist() == [0, 0]
@@ -481,6 +491,24 @@ def test_everything_is_left_as_it_was_found(fails):
     assert_same_bits([model[0].weight.grad, model[0].bias.grad, X], [gradient, None, x])
     assert [m.training for m in model.modules()] == [m.training for m in before.modules()]
     assert torch.backends.cuda.flash_sdp_enabled()
+
+
+def test_persistent_workers_end_with_the_call_even_while_its_error_is_held():
+    before = set(multiprocessing.active_children())
+    with pytest.raises(ValueError, match="only 21 eigenvalues") as held:
+        tw.sharpness(tiny(), loss, loader(num_workers=1, persistent_workers=True), k=22)
+    assert held.traceback
+    assert set(multiprocessing.active_children()) <= before
+
+
+def test_a_sampler_may_refuse_to_give_its_length():
+    class Unsized(list):
+        def __len__(self):
+            raise ValueError
+
+    model, data = tiny(), DataLoader(TensorDataset(X, Y), batch_sampler=Unsized([range(24)]))
+    found = tw.sharpness(model, loss, data).eigenvalues[0]
+    assert found == pytest.approx(np.linalg.eigvalsh(dense(model))[-1], 1e-4)
 
 
 class Once(torch.autograd.Function):

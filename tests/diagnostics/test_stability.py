@@ -93,6 +93,16 @@ def test_the_search_finds_where_a_loss_stops_being_finite_within_its_budget(root
     assert len(tried) <= 20
 
 
+def test_the_measures_of_a_loss_whose_squares_underflow():
+    model, batches = mlp(), [(x, torch.zeros_like(y)) for x, y in BATCHES]
+    expected = stability(model, loss, batches)
+
+    found = stability(model, lambda m, batch: 1e-24 * loss(m, batch)["loss"], batches)
+
+    assert 1e-24 * found.critical_rate == pytest.approx(expected.critical_rate, rel=0.02)
+    assert found.noise_scale == pytest.approx(expected.noise_scale, rel=1e-3)
+
+
 def test_a_loss_that_never_rises_and_an_update_that_points_uphill():
     falling = stability(bowl(), lambda model, batch: model[0] + model[1], ONE)
     model = bowl()

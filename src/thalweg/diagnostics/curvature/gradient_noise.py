@@ -79,9 +79,14 @@ def noise_scale(mean_loss: MeanLoss, moments: GradientMoments) -> float:
 
 
 def norm_of(parts: Iterable[Tensor]) -> float:
-    """Return the joint norm of any number of tensors, whose squares may overflow."""
-    norms = ((part, float(torch.linalg.vector_norm(part.detach()))) for part in parts)
-    return math.hypot(*(wide_norm([part]) if norm == math.inf else norm for part, norm in norms))
+    """Return the joint norm of any number of tensors, whose squares may overflow or underflow."""
+    return math.hypot(*map(_norm, parts))
+
+
+def _norm(tensor: Tensor) -> float:
+    norm = float(torch.linalg.vector_norm(tensor.detach()))
+    underflows = norm * norm < tensor.numel() * torch.finfo(tensor.dtype).tiny and tensor.any()
+    return wide_norm([tensor]) if underflows or norm == math.inf else norm
 
 
 def _pieces(batch: Any) -> list[Any]:

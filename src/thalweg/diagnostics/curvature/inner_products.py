@@ -25,8 +25,11 @@ def dot(first: Tensor, second: Tensor) -> float:
 
 
 def norm(vector: Tensor) -> float:
-    """Return the Euclidean norm of a flat vector."""
-    return math.sqrt(dot(vector, vector))
+    """Return the Euclidean norm of a flat vector, also if the squares of its entries underflow."""
+    square = dot(vector, vector)
+    if square < len(vector) * torch.finfo(vector.dtype).tiny and (peak := vector.abs().max()):
+        return float(peak) * norm(vector / peak)
+    return math.sqrt(square)
 
 
 def _in_blocks(product: Callable[[Tensor, Tensor], Tensor], left: Tensor, right: Tensor) -> Tensor:

@@ -1,9 +1,9 @@
 """The mean loss that `evaluate` reports, as a differentiable function of the weights."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from itertools import islice
+from itertools import islice, starmap
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from thalweg.core.batches import to_device
 from thalweg.core.checks import check_int
 from thalweg.core.objective import Loss, Objective, at_step_of
 from thalweg.core.scores import Score
-from thalweg.core.seeding import MAX_SEED, RNGState
+from thalweg.core.seeding import MAX_SEED
 from thalweg.data.eval_data import Data, EvalData, draw_samples
 from thalweg.diagnostics.curvature.double_backward import (
     NoCurvatureError,
@@ -32,6 +32,9 @@ from thalweg.parallel.devices import Devices, count_of, moved_to
 class MeanLoss:
     """The loss of each batch, with the same noise at each pass. See `mean_loss_of`.
 
+    Args:
+        score: Computes the loss of a batch, given its position and the batch.
+
     Attributes:
         named: The trainable parameters.
         parameters: The same, in order.
@@ -40,24 +43,23 @@ class MeanLoss:
     def __init__(
         self,
         model: nn.Module,
-        objective: Objective,
+        score: Callable[[int, Any], Score],
         batches: EvalData,
         seed: int,
-        rng: RNGState,
         rewrite: Rewrite,
     ) -> None:
         self.model, self.batches, self.seed = model, batches, seed
         self.named = trainable_of(model)
         self.parameters = list(self.named.values())
         self.device = models.device_of(model)
-        self._objective, self._rng, self._rewrite = objective, rng, rewrite
+        self._score, self._rewrite = score, rewrite
 
     @property
     def batch_count(self) -> int | None:
         """How many batches there are. None for a stream that does not say."""
         try:
             return len(self.batches.data)
-        except (TypeError, NotImplementedError):
+        except (TypeError, ValueError, NotImplementedError):  # samplers say so with any of these
             return None
 
     def of_batch(self, position: int, batch: Any) -> tuple[float, Tensor]:
@@ -89,10 +91,6 @@ class MeanLoss:
                 total, weight = total + own * score.loss.item(), weight + own
         return total / weight if weight else math.nan
 
-    def _score(self, position: int, batch: Any) -> Score:
-        self._rng.seed(0, "evaluation", position)  # the noise that `evaluate` sees
-        return self._objective(self.model, widened(to_device(batch, self.device)))
-
 
 @contextmanager
 def mean_loss_of(
@@ -118,9 +116,10 @@ def mean_loss_of(
     aux = objective.aux_modules(model)
     everything = nn.ModuleList([model, aux])
     with (
+        closing(batches),
         torch.inference_mode(False),
         unmerged(model),
-        moved_to(model, devices),
+        moved_to(model, devices) as device,
         (rng := objective.rng(model)).preserved(),
         modes.evaluating(aux),
         keeping_buffers(everything),
@@ -128,17 +127,17 @@ def mean_loss_of(
         twice_differentiable(everything),
     ):
 
+        def score(position: int, batch: Any) -> Score:
+            rng.seed(0, "evaluation", position)  # the noise that `evaluate` sees
+            return objective(model, widened(to_device(batch, device)))
+
         def total(count: int | None) -> float:
-            losses = []
             with closing(batches.read()) as each:
-                for position, batch in enumerate(islice(each, count)):
-                    rng.seed(0, "evaluation", position)
-                    score = objective(model, widened(to_device(batch, models.device_of(model))))
-                    losses.append(score.loss.item() if score.weight else 0.0)
-            return sum(losses)
+                scores = starmap(score, enumerate(islice(each, count)))
+                return sum(one.loss.item() if one.weight else 0.0 for one in scores)
 
         with evaluating_with_gradients(model, total, list(trainable_of(model).values())) as rewrite:
-            yield MeanLoss(model, objective, batches, seed, rng, rewrite)
+            yield MeanLoss(model, score, batches, seed, rewrite)
 
 
 def require_weight(weight: float) -> None:

@@ -125,7 +125,7 @@ def _labelled(
         )
     given, start = checked_labels(labels, None), 0
     wanted = np.random.default_rng(seed).permutation(len(given)) < samples
-    with closing(iter(EvalData(data, seed=seed))) as every_batch:
+    with EvalData(data, seed=seed).once() as every_batch:
         for batch in every_batch:
             (chosen,) = wanted[start : start + _count(batch)].nonzero()
             if len(chosen):
