@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import thalweg as tw
-from thalweg.core import torch_compat
+from thalweg.core import tensor_files, torch_compat
 from thalweg.weights import bits, subspace
 
 BATCHES = [samples(4)]
@@ -138,6 +138,7 @@ def test_a_plane_over_a_frozen_base_is_right_and_its_file_is_small():
     np.testing.assert_allclose(found.loss, by_hand(run.model, loss, BATCHES, found)["loss"], 1e-5)
     path = found.save("plane.safetensors")
     assert path.stat().st_size < LAYER
+    assert tensor_files.load(path)["landscape_format"] == 2
     assert_same_bits(tw.Landscape.load(path).directions, found.directions)
 
     save_file({name: part.mul_(1) for name, part in found.directions[0].items()}, "u.safetensors")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from thalweg.core import tensor_files
-from thalweg.core.batches import map_leaves, tensors
+from thalweg.core.batches import children, map_leaves
 from thalweg.core.checks import too_new
 
 _FOLDED = "expanded"
@@ -28,9 +28,8 @@ class SavedResult:
         """Write everything to one safetensors file, and return its path."""
         target = Path(path).expanduser()
         fields = map_leaves(_folded, vars(self))
-        tensor_files.save(
-            {f"{type(self).__name__.lower()}_format": _format_of(vars(self))} | fields, target
-        )
+        version = {f"{type(self).__name__.lower()}_format": _format_of(fields)}
+        tensor_files.save(version | fields, target)
         return target
 
     @classmethod
@@ -41,19 +40,14 @@ class SavedResult:
         if not isinstance(version, int):
             one = f"{'an' if noun[0] in 'aeiou' else 'a'} {noun}"
             raise ValueError(f"{path} is not {one}. Give a file from {cls.__name__}.save.")
-        content = map_leaves(_unfolded, content, _is_folded)
         if version > (known := _format_of(content)):
             raise too_new(path, version, known)
+        content = map_leaves(_unfolded, content, _is_folded)
         names = {entry.name for entry in dataclasses.fields(cls)}
         try:
             return cls(**{name: content[name] for name in names & content.keys()})
         except TypeError as error:  # a field without a default is missing
             raise ValueError(f"{path} is damaged: {error}") from None
-
-
-def _format_of(fields: Any) -> int:
-    """Only a file with a folded tensor is at format 2, so that older releases open the others."""
-    return 2 if any(map(_is_zeros, tensors(fields))) else 1
 
 
 def untouched_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -64,13 +58,16 @@ def untouched_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(memory, dtype=dtype).view(*shape)
 
 
-def _is_zeros(leaf: Any) -> bool:
-    """Tell a large tensor of zeros, such as a direction has for a frozen weight."""
-    return tensor_files.is_dense(leaf) and leaf.numel() >= _LARGE and not leaf.count_nonzero()
+def _format_of(stored: Any) -> int:
+    """Return 2 if a tensor is folded, and else 1, which more releases can open."""
+    return 2 if _is_folded(stored) else max(map(_format_of, children(stored) or ()), default=1)
 
 
 def _folded(leaf: Any) -> Any:
-    return {_FOLDED: (leaf.new_zeros(()), tuple(leaf.shape))} if _is_zeros(leaf) else leaf
+    """Replace a large tensor of zeros, as for a frozen weight, by one 0 and the shape."""
+    if tensor_files.is_dense(leaf) and leaf.numel() >= _LARGE and not leaf.count_nonzero():
+        return {_FOLDED: (leaf.new_zeros(()), tuple(leaf.shape))}
+    return leaf
 
 
 def _is_folded(value: Any) -> bool:
