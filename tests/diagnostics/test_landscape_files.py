@@ -6,6 +6,7 @@ import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -133,6 +134,18 @@ def test_ranks_share_the_points_and_give_the_same_result():
     for found, count in shared:
         np.testing.assert_equal(found, alone)
         assert total / 3 < count < 2 * total / 3
+
+
+def test_rank_0_alone_finds_the_plane_of_the_hessian():
+    model = mlp()
+
+    def measure():
+        with mock.patch.object(torch.autograd, "grad", wraps=torch.autograd.grad) as grad:
+            found = tw.landscape(model, loss, DATA, along=tw.planes.Hessian(), size=3)
+        return found.loss, grad.called
+
+    alone, _ = measure()
+    np.testing.assert_equal(on_ranks(2, measure), [(alone, True), (alone, False)])
 
 
 def test_devices_starts_the_ranks():

@@ -90,11 +90,9 @@ class LandscapeSession:
         return launch(self.options.devices, on_rank)
 
     def basis(self, plan: Plan) -> Basis:
-        """Compute the plan's basis, bitwise identical on every rank."""
-        inputs = self.model, self.objective.loss, self.batches
-        if plan.kind == "hessian":  # which the ranks may share
-            return self._ranks.broadcast(plan.find(*inputs))
-        return self._ranks.on_rank_zero(lambda: plan.find(*inputs))
+        """Compute the plan's basis on rank 0, and give it to every rank."""
+        find = partial(plan.find, self.model, self.objective.loss, self.batches)
+        return self._ranks.on_rank_zero(find)
 
     def evaluate(
         self,
