@@ -13,11 +13,7 @@ from thalweg.diagnostics.landscape.result import Landscape
 from thalweg.diagnostics.landscape.store import measurement_key
 from thalweg.diagnostics.landscape.trajectory import NoPlaneError
 from thalweg.diagnostics.model_state import undoing_switches
-from thalweg.diagnostics.parts import (
-    INAPPLICABLE,
-    Part,
-    TrainedModel,
-)
+from thalweg.diagnostics.parts import INAPPLICABLE, Part, TrainedModel
 from thalweg.diagnostics.store import DiagnosticsStore, Result
 from thalweg.parallel.context import DistContext
 from thalweg.parallel.devices import Devices
@@ -63,15 +59,17 @@ class _Task:
         return found
 
     def _look_up(self) -> tuple[str, bool]:
+        """Return the digest of the part's inputs, and whether its stored result is up to date."""
         trained, part = self.trained, self.part
         given = part.inputs if part.plan is None else (part.inputs, part.plan().identity)
         with undoing_switches(trained.model), modes.evaluating(trained.model):
             inputs = measurement_key(trained.model, trained.loss, given)
         entry = self.store.entry(part.kind, part.name)
-        # Once the snapshots have been cleaned away, what was made from them is all that is left.
+        # A run whose snapshots were cleaned away has no step, and keeps what was made from them.
         current = entry.get("inputs") == inputs and trained.step in (None, entry.get("step"))
         stored = self.store.get(part.kind, part.name) if current else None
-        is_partial = isinstance(stored, Stability) and stored.note  # the optimizer may be had now
+        # Stability that was measured without the optimizer is tried again.
+        is_partial = isinstance(stored, Stability) and stored.note
         return inputs, stored is not None and not is_partial
 
     def _compute(self) -> Result:

@@ -24,8 +24,8 @@ from thalweg.core.seeding import generator_for
 from thalweg.diagnostics.model_state import overriding
 from thalweg.diagnostics.weight_backup import backup_of, is_sparing, watching_writes
 
-# Relative to the weights. A large one also changes what is rounded, and a small one is for a loss
-# that is finite only nearby.
+# Sizes of the random nudge, relative to the weights. A large one shows even in weights that the
+# model rounds, and a small one is for a loss that is finite only nearby.
 _NUDGES = (0.5, 1e-2, 1e-4)
 _DEPTH = 3  # containers and objects within one another, in which to look for a cache
 _PIECE = 2**18  # entries that are widened at a time
@@ -52,8 +52,8 @@ class ModeTrial:
     """Evaluates a model at nudged weights. Each trial leaves it as it was.
 
     Args:
-        model: As in training, so neither merged nor with a cache.
-        loss: Computes the loss on so many of the batches, or on all for None.
+        model: In its training state, with nothing merged or cached.
+        loss: `loss(n)` computes the loss on the first n batches, and `loss(None)` on all.
         moving: The tensors that will be written or differentiated.
     """
 
@@ -72,7 +72,8 @@ class ModeTrial:
             return True
         same = math.isclose(plain.loss, late.loss, rel_tol=_ROUNDING)
         same = same and np.array_equal(plain.weights, late.weights, equal_nan=True)
-        # A stale cache shows here even if the loss barely depends on it. A log grows instead.
+        # Comparing the new tensors shows a stale cache even if the loss barely depends on it.
+        # If their number differs, they are a log that grows with each call, and no cache.
         if same and len(plain.made) == len(late.made):
             same = np.array_equal(_checksums(plain.made), _checksums(late.made), equal_nan=True)
         return not same

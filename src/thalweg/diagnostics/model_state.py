@@ -13,7 +13,7 @@ from thalweg.core import models, modes
 from thalweg.core.seeding import RNGState
 from thalweg.diagnostics.weight_backup import backup_of, watching_writes
 
-# Their `train()` leaves the weights alone, which spares most models a copy of them.
+# Packages whose `train()` only sets flags, so that their models need no backup.
 _PLAIN_SWITCHES = ("torch.", "transformers.modeling_utils")
 
 
@@ -40,7 +40,8 @@ def undoing_switches(model: nn.Module) -> Iterator[None]:
 def unmerged(model: nn.Module) -> Iterator[None]:
     """Have the weights as training sees them for the length of the block, whatever the mode.
 
-    The block is not watched, so it must leave training mode through a `ModeTrial` first.
+    Writes to frozen weights are not watched within the block. So before it leaves training mode, it
+    must run a `ModeTrial`, which finds and backs up the ones that `eval()` changes.
     """
     if not overriding(model):
         yield

@@ -45,8 +45,8 @@ class TrainedModel:
 
     Attributes:
         along: The snapshots, as `landscape` takes them.
-        origin: A value that changes when the snapshots do, beside the final weights and last step.
-        stability: Measures that. A run's own has the optimizers of its checkpoint.
+        origin: A value that changes when the snapshots do, for snapshots that are not a run's.
+        stability: The function that measures stability. A run's uses its checkpoint's optimizers.
     """
 
     model: nn.Module
@@ -98,7 +98,7 @@ class Part:
     Attributes:
         kind: With `name`, where it is stored.
         inputs: What it depends on beside the model and the loss.
-        plan: For the user's own plane or line. The result depends on it, as on other runs' files.
+        plan: Makes the plan of a user's own plane or line, whose files the result depends on too.
     """
 
     kind: str

@@ -1,6 +1,6 @@
 """Backups of the weights for diagnostics, which take as little memory as they can.
 
-- Backups lie within one another, and those of the same value share one copy. When a weight is
+- Backups may be nested, and those of the same value share one copy. When a weight is
   copied with another value, the older copy leaves the device's memory.
 - A frozen weight is copied only if something is about to write to it. Thalweg announces its own
   writes with `before_writing`, and sees the model's by running it within `watching_writes`.

@@ -50,7 +50,7 @@ def twice_differentiable(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def widened(batch: Any) -> Any:
+def upcast_halves(batch: Any) -> Any:
     """Return `batch` with its 16-bit floats in float32, to match `twice_differentiable`."""
     return map_leaves(
         lambda t: t.float() if isinstance(t, Tensor) and t.dtype in _HALF else t, batch

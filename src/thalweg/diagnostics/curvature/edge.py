@@ -11,8 +11,8 @@ _ADAMS = (optim.Adam, optim.AdamW)
 def threshold_of(optimizer: optim.Optimizer, group: Mapping[str, Any]) -> float | None:
     """Return the rate times the preconditioned sharpness above which a quadratic diverges.
 
-    There the gradient changes its sign at each step, so it is 2 divided by what the momentum
-    makes of such a gradient. None for any other optimizer, which a subclass may be.
+    At that edge the gradient changes its sign at each step, so the threshold is 2 divided by the
+    momentum's gain on such a gradient. None for any other optimizer, and for subclasses.
     """
     if type(optimizer) in _ADAMS:
         beta = float(group["betas"][0])

@@ -54,8 +54,8 @@ def _switch_that_follows(model: nn.Module, trial: ModeTrial) -> Callable[[], obj
     # A merged product rounds otherwise, and on a GPU convolutions run in TensorFloat-32.
     rounding = 5e-3 if models.device_of(model).type == "cuda" else 1e-4
     suspects = [*plain.changed, *overriding(model)]
-    # Their training code is differentiable. It serves if it has no dropout of its own, and else
-    # their eval code may, as long as `train(False)` has not been called.
+    # First keep the suspects in training mode, which neither merges nor caches, but gives another
+    # loss if they have dropout. Then clear every flag without calling their `train(False)`.
     for spared in (plain.changed, suspects, []):
         switch = partial(_set_flags, model, spared)
         found = trial.written_after(switch)

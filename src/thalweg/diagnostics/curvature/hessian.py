@@ -41,7 +41,7 @@ class Hessian:
     Attributes:
         size: The number of rows.
         samples: How many samples the loss is a mean over.
-        is_symmetric: That has been tested already, on the matrix that this is a block of.
+        is_symmetric: Whether this is a block of a matrix that has passed the test of symmetry.
     """
 
     def __init__(self, loss: MeanLoss, progress: Progress) -> None:
@@ -80,14 +80,15 @@ class Hessian:
         return self(unit)
 
     def preconditioned(self, diagonal: Tensor) -> "Hessian":
-        """Return √D H √D for a flat diagonal D, which is used up. It has the eigenvalues of DH."""
+        """Return √D H √D, which has the eigenvalues of DH. The flat diagonal D is overwritten."""
         scaled = self._twin()
         scaled._root = diagonal.sqrt_()
         return scaled
 
     def block(self, names: Iterable[str]) -> "Hessian":
         """Return the diagonal block of these parameters, which shares this Hessian's graphs."""
-        # This tests the whole, since a block that is 0, as of a key's bias, is rounding errors.
+        # Test the symmetry of the whole matrix. A block may be nothing but rounding errors, as that
+        # of an attention layer's key bias is.
         _ = self.scale
         block = self._twin()
         block.is_symmetric = True

@@ -71,7 +71,7 @@ def lanczos(
     return RitzPairs(values[:k].copy(), basis.combined(rotation[:, :k]), tolerance * sizes)
 
 
-def orthogonalize(vector: Tensor, *bases: Tensor) -> Floats:
+def _orthogonalize(vector: Tensor, *bases: Tensor) -> Floats:
     """Take from `vector` its part along these orthonormal rows. Return its overlaps with them."""
     overlaps = [np.zeros(0)]
     for rows in filter(len, bases):
@@ -110,13 +110,13 @@ class _Basis:
         self.projected[last, : last + 1] = *self.coupling, diagonal  # `eigh` reads this triangle
 
         # For a symmetric matrix these overlaps are rounding errors, which would grow if left in.
-        overlaps = orthogonalize(following, rows, self._known)
+        overlaps = _orthogonalize(following, rows, self._known)
         if last == 1 and not (len(self._known) or self._hessian.is_symmetric):
             first, off = self.projected[0, 0], self.coupling[0]
             require_symmetry(off * overlaps[0], first**2 + off**2)
         length = norm(following)
         if length < np.linalg.norm(overlaps):  # so what is left is not orthogonal yet
-            orthogonalize(following, rows, self._known)
+            _orthogonalize(following, rows, self._known)
             length = norm(following)
 
         self.count += 1
@@ -142,7 +142,7 @@ class _Basis:
     def _random_vector(self) -> tuple[Tensor, float]:
         vector = next(self._starts)
         for _ in range(2):
-            orthogonalize(vector, self.rows[: self.count], self._known)
+            _orthogonalize(vector, self.rows[: self.count], self._known)
         return vector, norm(vector)
 
 

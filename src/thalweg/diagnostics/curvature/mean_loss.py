@@ -21,7 +21,7 @@ from thalweg.diagnostics.curvature.double_backward import (
     NoCurvatureError,
     NotFiniteError,
     twice_differentiable,
-    widened,
+    upcast_halves,
 )
 from thalweg.diagnostics.curvature.eval_mode import Rewrite, evaluating_with_gradients
 from thalweg.diagnostics.model_state import unmerged
@@ -129,7 +129,7 @@ def mean_loss_of(
 
         def score(position: int, batch: Any) -> Score:
             rng.seed(0, "evaluation", position)  # the noise that `evaluate` sees
-            return objective(model, widened(to_device(batch, device)))
+            return objective(model, upcast_halves(to_device(batch, device)))
 
         def total(count: int | None) -> float:
             with closing(batches.read()) as each:

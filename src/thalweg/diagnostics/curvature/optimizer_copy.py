@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from thalweg.core import torch_compat
 from thalweg.core.batches import leaves, tensors
-from thalweg.diagnostics.curvature.double_backward import widened
+from thalweg.diagnostics.curvature.double_backward import upcast_halves
 
 
 def copy_of(optimizer: Optimizer, stand_ins: Mapping[Tensor, Tensor]) -> Optimizer:
@@ -20,7 +20,7 @@ def copy_of(optimizer: Optimizer, stand_ins: Mapping[Tensor, Tensor]) -> Optimiz
     """
     memo: dict[int, Any] = {id(parameter): own for parameter, own in stand_ins.items()}
     for moment in tensors(list(optimizer.state.values())):
-        if (wide := widened(moment)) is not moment:
+        if (wide := upcast_halves(moment)) is not moment:
             memo.setdefault(id(moment), wide)
     return _copy(optimizer, memo)
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer, SparseAdam
 
 from thalweg.core.models import optimized_by
 from thalweg.core.next_update import NextUpdate, NoUpdateError
-from thalweg.diagnostics.curvature.double_backward import widened
+from thalweg.diagnostics.curvature.double_backward import upcast_halves
 from thalweg.diagnostics.curvature.edge import preconditioner_of, threshold_of
 from thalweg.diagnostics.curvature.gradient_noise import norm_of
 from thalweg.diagnostics.curvature.optimizer_copy import copy_of
@@ -90,7 +90,7 @@ def _step_copies(
 ) -> TrialUpdate:
     stand_ins: dict[Tensor, Tensor] = {}
     for parameter in (p for optimizer in update.ratios for p in optimized_by(optimizer)):
-        weight = widened(parameter.detach()).to(homes.get(parameter), copy=True)
+        weight = upcast_halves(parameter.detach()).to(homes.get(parameter), copy=True)
         own: Tensor = nn.Parameter(weight, parameter.requires_grad)
         stand_ins[parameter] = own
         if parameter in gradient:  # in the weight's layout, since fused kernels walk raw memory

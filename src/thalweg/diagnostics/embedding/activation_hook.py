@@ -93,6 +93,6 @@ class ActivationHook:
 def _require_hooks(layer: nn.Module) -> None:
     if isinstance(layer, torch.jit.ScriptModule):
         raise NoEmbeddingError(
-            "A scripted layer cannot be listened to. Pass the plain model, or compute the "
+            "A scripted layer takes no hooks. Pass the plain model, or compute the "
             "features yourself and give them to tw.embedding.tsne."
         )

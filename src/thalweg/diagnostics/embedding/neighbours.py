@@ -17,7 +17,7 @@ _FEWEST_SCORED = 256
 
 
 class Neighbours:
-    """Each sample's nearest others, by exact Euclidean distance, for perplexities up to one."""
+    """Each sample's exact nearest neighbours: enough for any perplexity up to `perplexity`."""
 
     def __init__(self, values: Floats, perplexity: float) -> None:
         search = NearestNeighbors(n_neighbors=_k_for(perplexity)).fit(values)

@@ -103,7 +103,7 @@ class AdaptiveGrid:
                 yield from known.measure(uncertain)
             elif errors := (yield from self._check(fit)):
                 predicted = known.predict(fit)
-                # A gap must be the loss's own, and not the prediction's.
+                # Only a measurement may put a value that is not finite into the surface.
                 yield from known.measure(np.flatnonzero(~np.isfinite(predicted["loss"])))
                 surfaces, used_subset = known.surfaces(predicted), known.subset is not None
                 return FilledGrid(surfaces, known.measured, errors, known.path_loss(), used_subset)
@@ -118,7 +118,7 @@ class AdaptiveGrid:
         return [*apart(known.places.numpy(), known.path, _FIRST_ON_PATH), *on_grid]
 
     def _is_worth_predicting(self) -> bool:
-        # Nothing can be predicted near a gap, and the checks must cost less than they save.
+        # A spline needs finite losses, and the checks must cost less than they save.
         count, is_finite = self._known.measured.sum(), np.isfinite(losses(self._known.on_all)).all()
         return bool(is_finite and self._known.size - count > _FEWEST_LEFT and count <= _MOST_NODES)
 
@@ -156,7 +156,7 @@ class AdaptiveGrid:
         return misses, candidates[uncertainty.largest(count if is_needed else 0)]
 
     def _try_subset(self) -> Measurement[None]:
-        """Choose a subset by the samples' losses so far, and keep it if it gives those again."""
+        """Choose a subset by the samples' losses so far, and keep it if it reproduces them."""
         known, self._has_tried_subset = self._known, True
         sample_losses = stacked([result.sample_losses for result in known.on_all.values()])
         if sample_losses is None or not self._is_worth_predicting():
@@ -168,10 +168,10 @@ class AdaptiveGrid:
         # The samples' losses change if they depend on the rest of their batch. A constant factor
         # is that of batches which weigh their samples unequally, as by their tokens.
         factors = losses(known.on_subset) / subset.mean(sample_losses)
-        if not np.ptp(factors) <= abs(factors.mean()) * self._tolerance / 10:
-            known.subset = None
-        if known.subset is not None:
+        if known.subset and np.ptp(factors) <= abs(factors.mean()) * self._tolerance / 10:
             yield from self._follow_path()
+        else:
+            known.subset = None
 
     def _follow_path(self) -> Measurement[None]:
         """Measure the path on the subset, and halve each stretch whose correction is not linear."""

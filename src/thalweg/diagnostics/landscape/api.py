@@ -23,7 +23,7 @@ from thalweg.diagnostics.landscape.session import AnyModel, LandscapeSession
 from thalweg.diagnostics.model_state import unmerged
 from thalweg.parallel.devices import Devices
 
-_MARGIN = 0.2
+_MARGIN = 0.2  # around the path, as a share of its extent
 
 
 def landscape(
@@ -80,7 +80,11 @@ def landscape(
         >>> landscape(torch.nn.Linear(3, 2), "l2_loss", batches, size=5).loss.shape
         (5, 5)
     """
-    options = Options(
+    (found,) = landscapes(
+        model,
+        loss,
+        data,
+        along=[along],
         size=size,
         span=span,
         samples=samples,
@@ -95,10 +99,7 @@ def landscape(
         fast=fast,
         points_at_once=points_at_once,
     )
-    session, ranges = LandscapeSession(model, loss, data, options), options.ranges(axes=2)
-    with unmerged(session.model):
-        plan = plan_plane(along, session.model, session.options)
-        return session.run([plan], Landscape, partial(_measure, ranges))[0]
+    return found
 
 
 @overload
@@ -201,7 +202,8 @@ def _choose_points(
     off_grid = centre = np.zeros((1, 2))
     if path is not None:
         fields["path_loss"] = (yield from values_at(range(len(path))))["loss"]
-        off_grid = np.vstack([centre, path[::-1]])  # where they crowd, the later ones are nodes
+        # Reversed, since of points that lie close together only the first becomes a spline's node.
+        off_grid = np.vstack([centre, path[::-1]])
     grid = AdaptiveGrid(x, y, off_grid, options.tolerance, options.seed, evaluator.head)
     found = yield from grid.fill()
     if path is not None:

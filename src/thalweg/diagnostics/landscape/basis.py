@@ -21,7 +21,7 @@ from thalweg.diagnostics.landscape.directions import (
     given_direction,
     movable,
     random_directions,
-    widened,
+    widened_on_cpu,
 )
 from thalweg.diagnostics.landscape.options import Options
 from thalweg.diagnostics.landscape.point_results import Floats
@@ -154,7 +154,9 @@ def blended_buffers(
             _require_equal(name, [w.weights.buffers.get(name, own) for w in snapshots])
         elif models.is_continuous(own) and any(name in w.weights.buffers for w in snapshots):
             wide = torch.promote_types(own.dtype, torch.float64)
-            values = [widened(w.weights.buffers.get(name, own)).cpu().to(wide) for w in snapshots]
+            values = [
+                widened_on_cpu(w.weights.buffers.get(name, own)).cpu().to(wide) for w in snapshots
+            ]
             scaled = to_blend(name, torch.stack(values))
             for direction, row in zip(directions, shares, strict=True):
                 direction[name] = torch.tensordot(row.to(wide), scaled[1:] - scaled[0], dims=1)
@@ -223,8 +225,10 @@ def _shared(plane: planes.Shared, model: nn.Module) -> list[Snapshot]:
     else:
         named = {}
         for place, source in enumerate(map(as_run_if_one, plane.sources), 1):
-            has_id = isinstance(source, Run) and source.id not in named
-            named[source.id if isinstance(source, Run) and has_id else f"run {place}"] = source
+            if isinstance(source, Run) and source.id not in named:
+                named[source.id] = source
+            else:
+                named[f"run {place}"] = source
     return [w for name, s in named.items() for w in read_series(planes.PCA(s), model, name, 1)]
 
 
@@ -247,7 +251,7 @@ def _through(snapshots: Sequence[Snapshot], model: nn.Module, *_: Any) -> Basis:
 
 def _line_between(ends: Sequence[Snapshot], model: nn.Module, *_: Any) -> Basis:
     first, second = (end.weights.parameters for end in ends)
-    direction = {name: widened(second[name]) - widened(first[name]) for name in first}
+    direction = {name: widened_on_cpu(second[name]) - widened_on_cpu(first[name]) for name in first}
     return Basis([completed(direction, model)], ENDS)
 
 

@@ -22,7 +22,7 @@ def random_directions(
 ) -> Iterator[Direction]:
     """Draw Gaussian directions without end, scaled to the weights. Frozen parameters get 0."""
     generator = torch.Generator().manual_seed(seed)
-    # A stream of their own, so that a seed gives the real parameters what it always has.
+    # A stream of their own, so that complex parameters do not change what the real ones get.
     for_complex = generator_for(torch.device("cpu"), seed, "complex directions")
     # Reversed, so that a tied parameter goes by the first layer that uses it.
     layers = {p: m for m in reversed(list(model.modules())) for p in m.parameters(recurse=False)}
@@ -33,7 +33,7 @@ def random_directions(
         noise = torch.randn(parameter.shape, generator=source, dtype=_wide(parameter))
         if not parameter.requires_grad:
             return _zeros_for(parameter)
-        weight = widened(parameter)
+        weight = widened_on_cpu(parameter)
         if normalization == "filter" and weight.ndim < 2:
             noise.zero_()
         elif normalization == "filter":
@@ -78,7 +78,7 @@ def movable(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name, p in models.parameters_of(model).items() if models.is_continuous(p)}
 
 
-def widened(tensor: Tensor) -> Tensor:
+def widened_on_cpu(tensor: Tensor) -> Tensor:
     """Return the tensor on the CPU, in float32 or wider. It may be the same tensor."""
     return tensor.detach().to("cpu", _wide(tensor)).contiguous()
 

@@ -27,7 +27,7 @@ class EagerLoss:
     """Writes weights into the model and calls its loss. Use it within `preserved`.
 
     Args:
-        model: Within `unmerged`.
+        model: The caller must keep it `unmerged` while this object is in use.
 
     Attributes:
         own: The model's parameters and the buffers of its state dict.
@@ -42,7 +42,7 @@ class EagerLoss:
         self._buffer_owners = BufferBackup.owners(model, self._aux)
         self._rng = objective.rng(model)
         self._wide = widest_float(self.device)
-        self._observed: dict[frozenset[str], bool] = {}
+        self._merges_or_caches: dict[frozenset[str], bool] = {}
         self._in_training: ModelBackup | None = None
         self._exits = ExitStack()
 
@@ -67,12 +67,12 @@ class EagerLoss:
     def enter_eval_mode(self, moving: Collection[str]) -> None:
         """Stay in eval mode until `preserved` ends. Only these tensors will be written."""
         key = frozenset(moving)
-        if key not in self._observed:
+        if key not in self._merges_or_caches:
             tensors = [t for name, t in self.own.items() if name in key and models.is_continuous(t)]
             tensors = [tensor for tensor in tensors if tensor.layout is torch.strided]
             trial = ModeTrial(self.model, lambda n: self.means(self.scalars(n))["loss"], tensors)
-            self._observed[key] = trial.merges_or_caches()
-        self._in_training = backup_of(self.model) if self._observed[key] else None
+            self._merges_or_caches[key] = trial.merges_or_caches()
+        self._in_training = backup_of(self.model) if self._merges_or_caches[key] else None
         if self._in_training is None:
             self._exits.enter_context(modes.evaluating(self.model))
         else:
@@ -115,9 +115,9 @@ class EagerLoss:
         mode: AbstractContextManager[Any] | None = None,
     ) -> list[Scalars]:
         """Call the loss on the batches, or on the first `count`, without waiting for it."""
-        # No point may see what another did in place, to a batch or to a buffer.
+        # No point may see a buffer that another has changed in place,
         buffers = BufferBackup(self._buffer_owners)
-        # Nor the copies of the weights that an autocast within the loss keeps.
+        # nor the casts of the weights that an autocast within the loss has cached.
         torch.clear_autocast_cache()
         try:
             if recompute:

@@ -92,7 +92,7 @@ class PointEvaluator:
         return max(at_once, MOST_AT_ONCE) if self._eager.device.type == "cuda" else at_once
 
     def evaluate(self, requests: Sequence[PointRequest]) -> list[PointResult]:
-        """Evaluate requests that differ only in their places, which are all points or none."""
+        """Evaluate requests that differ only in their places: all points or all snapshots."""
         if not requests:
             return []
         precision, first, subset = requests[0]

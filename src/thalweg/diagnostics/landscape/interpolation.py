@@ -24,7 +24,7 @@ _FINEST_LATTICE = 41
 
 
 class Head(Protocol):
-    """Knows what loss and what metrics any outputs of the model give."""
+    """The part of a loss that turns the model's outputs into the loss and the metrics."""
 
     @property
     def cheap_points(self) -> int:
@@ -67,9 +67,8 @@ class Splines:
         is_cheap = head is not None and head.cheap_points > 2 * len(results)
         if head and is_cheap and (outputs := stacked([r.outputs for r in results])) is not None:
             alone = head.finish(outputs - smooth.leave_one_out(outputs), metrics=False)["loss"]
-            loo_error = (1 - torch.from_numpy(alone) / torch.from_numpy(known["loss"])).nan_to_num(
-                1
-            )
+            ratio = torch.from_numpy(alone) / torch.from_numpy(known["loss"])
+            loo_error = (1 - ratio).nan_to_num(1)
             fits.append(_OutputInterpolant(smooth, outputs, head, loo_error, self._wanted, fits[0]))
         return fits
 

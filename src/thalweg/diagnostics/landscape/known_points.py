@@ -83,12 +83,12 @@ class KnownPoints:
             splines.interpolants([known[i] for i in anchors], self._head_of(subset))
             for known, subset in ((self.on_all, None), (self.on_subset, self.subset))
         )
-        # Not by the errors of the correction, which the choice of the subset has flattered.
+        # Not by the correction's own errors, which are too low: the subset was chosen to fit.
         kind = full.index(best(full[: len(coarse)]))
         return Corrected(full[kind], coarse[kind], fine)
 
     def predict(self, fit: Interpolant) -> Metrics:
-        """Predict every point, with the loss bent through what was measured after the fit."""
+        """Predict every point. The loss is corrected by the points measured since the fit."""
         predicted, nodes = fit.predict(self.places), self._nodes(self.on_all)
         guess = predicted["loss"]
         unit = guess if has_one_sign(guess[: self.size]) else np.ones_like(guess)

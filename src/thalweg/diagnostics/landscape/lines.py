@@ -188,7 +188,7 @@ def _measure(ranges: Floats, session: LandscapeSession, plan: Plan) -> Line:
 
 
 def _barrier(x: Floats, loss: Floats) -> float:
-    """The last two points are the models themselves."""
+    """Return the most by which the loss exceeds the chord. The last two points are its ends."""
     with np.errstate(invalid="ignore"):
         rise = loss - ((1 - x) * loss[-2] + x * loss[-1])
     between = rise[(x > 0) & (x < 1)]

@@ -95,7 +95,7 @@ class Landscape(SavedResult):
     path_names: tuple[str, ...] | None = None
 
     def paths(self) -> dict[str, NDArray[np.intp]]:
-        """Return each run's rows of `path` and its kin. A lone run goes by the name ""."""
+        """Return each run's rows of `path` and the `path_*` arrays. A lone run's name is ""."""
         if self.path is None:
             return {}
         names = np.array(self.path_names or [""] * len(self.path))

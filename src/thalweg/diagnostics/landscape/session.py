@@ -42,7 +42,7 @@ class LandscapeSession:
     """A model, a loss and the samples to measure it on. Plan and run within `unmerged(model)`."""
 
     def __init__(self, model: AnyModel, loss: Loss, data: Data | None, options: Options) -> None:
-        self._counted = data is not None
+        self._has_data = data is not None
         if isinstance(model, Mapping):
             if options.precision != "fp32" or options.batch_norm or options.points_at_once:
                 raise ValueError(
@@ -64,7 +64,7 @@ class LandscapeSession:
     @property
     def samples(self) -> int:
         """How many samples the loss is a mean over. 0 if it takes no data."""
-        return sum(sample_count(batch) or 1 for batch in self.batches) * self._counted
+        return sum(sample_count(batch) or 1 for batch in self.batches) * self._has_data
 
     def run(
         self,
@@ -123,7 +123,7 @@ class LandscapeSession:
 
     @cached_property
     def _eager(self) -> EagerLoss:
-        """One for all planes and lines, so that the model is observed once."""
+        """One for all planes and lines, so that the model goes through one `ModeTrial`."""
         return EagerLoss(self.model, self.objective, self.batches)
 
     def _open_store(self, plan: Plan) -> PlaneStore:

@@ -22,6 +22,7 @@ from thalweg.runs.snapshots import FEWEST
 from thalweg.weights.bits import has_value
 from thalweg.weights.entries import OnDisk, read
 from thalweg.weights.files import Tensors, Weights, read_weights
+from thalweg.weights.references import MODEL
 from thalweg.weights.series import find_checkpoints
 
 
@@ -47,8 +48,8 @@ class Snapshot:
 def read_snapshot(source: Model, model: nn.Module, label: str, step: int, name: str) -> Snapshot:
     """Open one model's weights, for `detached` to finish. A run gives its last."""
     if isinstance(source, Run):
-        final = [path for path in [source.path / "model.safetensors"] if path.is_file()]
-        if not (stored := [*source.snapshots.values(), *final]):
+        final = source.path / MODEL
+        if not (stored := [final] if final.is_file() else [*source.snapshots.values()]):
             raise NoPlaneError(f"Run {source.id} has neither final weights nor a snapshot yet.")
         source = stored[-1]
     if isinstance(source, nn.Module):
@@ -80,9 +81,10 @@ def read_series(
 
 
 def detached(snapshots: Sequence[Snapshot], model: nn.Module) -> list[Snapshot]:
-    """Return a plane's snapshots with only what must be written into the model, in other memory.
+    """Return the snapshots with only the tensors that must be written into the model.
 
-    A frozen parameter that has the model's value in all of them is left out of each.
+    A frozen parameter that has the model's value in all of them is left out of each. A tensor that
+    shares memory with the model is copied.
     """
     all_weights = [snapshot.weights for snapshot in snapshots]
 
@@ -123,6 +125,7 @@ def as_run_if_one(source: Series) -> Series:
 
 
 def _sources(source: Series) -> tuple[Mapping[int, Model], str, str]:
+    """Return the snapshots by step, their owner's name, and a hint for when they are too few."""
     if isinstance(source, Run):
         hint = "They are taken while training: train afresh for more steps, with snapshots on."
         return source.snapshots, f"run {source.id}", hint

@@ -28,7 +28,7 @@ _MOST_NUMBERS = 2**16  # that are kept for each point
 # Outputs are taken through the loss at as many points as cost about ten measurements.
 _COST = 15
 _FEWEST_POINTS = 250
-_BARE = ("loss", "weight")
+_BARE = ("loss", "weight")  # the scalars that are not metrics
 
 
 class LossHead:
@@ -39,12 +39,13 @@ class LossHead:
     """
 
     def __init__(self, scalars: Sequence[Any], names: list[list[str]], eager: EagerLoss) -> None:
-        self._pack, self._device, everything = eager.pack, eager.device, in_order(scalars)
+        self._pack, self._device = eager.pack, eager.device
+        everything = in_order(scalars)
         self._products = sum(map(reuse.products, everything))
         weighted = (n for n in everything if reuse.fan_in(n) or any(not s.op for s in n.sources))
         before = set(in_order(weighted))
         used = [*(s for node in everything if node not in before for s in node.sources), *scalars]
-        self.nodes = list({node: 0 for node in used if isinstance(node, Node) and node in before})
+        self.nodes = [*dict.fromkeys(n for n in used if isinstance(n, Node) and n in before)]
         inputs = {
             n: replace(n.with_op(None), name=str(index)) for index, n in enumerate(self.nodes)
         }

@@ -40,7 +40,7 @@ def hoist(
         degree[node] = _degree(node, degree) if node.op else degrees[node.name]
     moving = (node for node in nodes if degree[node])
     needed = [*(s for node in moving for s in node.sources), *outputs]
-    fixed = list({n: 0 for n in needed if isinstance(n, Node) and n.op and not degree[n]})
+    fixed = [*dict.fromkeys(n for n in needed if isinstance(n, Node) and n.op and not degree[n])]
     if any(node.shape is None for node in fixed) or (room := BUDGET - sum(map(_bytes, fixed))) < 0:
         fixed, room = [], BUDGET
     linear = []

@@ -57,7 +57,7 @@ class Rewriter:
         if len(x.shape) != len(weight.shape) or layer.dtype not in (torch.float32, torch.float64):
             return copy  # the norm runs along another axis, or the product would lose digits
         self.applied["folded BatchNorm"] = None
-        scale = self._once(mean, norm_scale, variance, gain, eps)
+        scale = self._once(mean, _norm_scale, variance, gain, eps)
         weight = self._once(weight, scale_rows, weight, scale)
         bias = self._once(mean, _shifted, bias, mean, scale, shift)
         return copy.with_op(layer.op, x, weight, bias, *options)
@@ -194,7 +194,7 @@ def channels_last(tensor: Tensor) -> Tensor:
     return moved.reshape(-1).view(moved.shape).permute(0, 3, 1, 2)
 
 
-def norm_scale(variance: Tensor, gain: Tensor | None, eps: float) -> Tensor:
+def _norm_scale(variance: Tensor, gain: Tensor | None, eps: float) -> Tensor:
     scale = (variance + eps).rsqrt()
     return scale if gain is None else gain * scale
 

@@ -27,7 +27,8 @@ from thalweg.diagnostics.landscape.traced.tracer import Tracer
 from thalweg.diagnostics.landscape.weight_plane import WeightPlane
 
 MOST_AT_ONCE = 32
-_ON_CPU, _CACHE = 8, 2**19
+_AT_ONCE_ON_CPU = 8
+_CACHE = 2**19  # bytes that stay in the processor's cache
 _CHECK_POINT = np.array([0.618, 0.414])  # on no axis, and at no corner
 # With less, a subset of the samples would not repay its own recording and splines.
 _SUBSET_SAMPLES, _SUBSET_PRODUCTS = 512, 4e8
@@ -268,4 +269,5 @@ def _fitting_at_once(outputs: Sequence[Any], eager: EagerLoss) -> int:
         return 1  # that kernel has no batched form
     # Tiny layers would not repay vmap's own cost, and its grouped convolutions are slow.
     dense = not any(node.op in rewrites.CONVOLUTIONS for node in nodes)
-    return _ON_CPU if dense and _CACHE // 16 <= largest <= _CACHE and weights <= 2 * _CACHE else 1
+    fits = _CACHE // 16 <= largest <= _CACHE and weights <= 2 * _CACHE
+    return _AT_ONCE_ON_CPU if dense and fits else 1

@@ -45,7 +45,7 @@ class Tracer(TorchFunctionMode):
         self._nodes, self._versions = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._constants: dict[int, tuple[Tensor, int]] = {}
         self._sized: set[Node] = set()  # whose size Python has learnt
-        self._validations: list[list[Node]] = []  # of each `with` block
+        self._validations: list[list[Node]] = []  # torch.distributions' checks, for each batch
         self._weights = {id(weight) for weight in weights.values()}
         for name, weight in weights.items():
             self._follow(weight, Node(None, shape=weight.shape, dtype=weight.dtype, name=name))
@@ -57,7 +57,7 @@ class Tracer(TorchFunctionMode):
         return self
 
     def sources_of(self, scalars: Sequence[Mapping[str, Tensor]]) -> list[dict[str, Any]]:
-        """Return the node that computes each block's scalars, or the tensor if it is a constant."""
+        """Return the node that computes each batch's scalars, or the tensor if it is a constant."""
         if self._failure is not None:
             raise TraceError(self._failure)
         sources = [{name: self._argument(x) for name, x in batch.items()} for batch in scalars]
@@ -70,9 +70,8 @@ class Tracer(TorchFunctionMode):
         if any(write_count(tensor) != version for tensor, version in self._constants.values()):
             raise TraceError("a tensor is changed in place after its use")
         # A program checks only the shapes that it computes, so not that in `len(x[x > 0])`.
-        if {node for node in self._sized if node.op} - set(
-            in_order(flat([*b.values()] for b in sources))
-        ):
+        computed = set(in_order(source for batch in sources for source in batch.values()))
+        if any(node.op and node not in computed for node in self._sized):
             raise TraceError("it uses only the size of a tensor that depends on the weights")
         return sources
 
@@ -195,6 +194,5 @@ class Tracer(TorchFunctionMode):
 
 
 def _nan_unless(conditions: list[Tensor]) -> Tensor:
-    return torch.where(
-        torch.stack([condition.all() for condition in conditions]).all(), 0, torch.nan
-    )
+    holds = torch.stack([condition.all() for condition in conditions]).all()
+    return torch.where(holds, 0, torch.nan)
