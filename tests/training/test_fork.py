@@ -26,6 +26,7 @@ from support.real_jobs import CASES
 import thalweg as tw
 from thalweg.engine import queued
 from thalweg.runs.maintenance import clean, damage
+from thalweg.training import progress
 
 RECIPE = tw.Recipe(steps=18, lr=0.05)
 LOWER = replace(RECIPE, lr=0.01)
@@ -95,6 +96,14 @@ def test_a_lower_rate_acts_from_the_fork_on_with_the_parents_moments():
     parent = fit(train=loader(), recipe=plain())
     fork = fit(train=loader(), recipe=plain(lr=0.01), fork=(parent.path, 7))
     assert_same_bits(fork.model, by_hand(lowered))
+
+
+@pytest.mark.parametrize("shown", [False, True])
+def test_the_parents_steps_show_progress_only_if_the_fork_does(shown, monkeypatch, capsys):
+    parent = fit(recipe=RECIPE, checkpoint_every=6)
+    monkeypatch.setattr(progress, "_LINE_SECONDS", 0.0)
+    fit(recipe=LOWER, fork=(parent, 8), progress=shown)
+    assert ("step 7/8" in capsys.readouterr().err) == shown
 
 
 def test_another_optimizer_starts_afresh_with_a_notice(capsys):

@@ -194,7 +194,9 @@ def fit(
 
     # A fork goes back to its parent only if it has no run yet, since the parent may be gone.
     if (run := on_all_ranks(None)) is None and options.fork:
-        with origin_of(options.fork, built, loss, train, arguments, folder) as origin:
+        with origin_of(
+            options.fork, built, loss, train, arguments, folder, progress=progress
+        ) as origin:
             run = on_all_ranks(origin)
     assert run
     arguments_of(run).update(arguments, model=model, loss=loss)

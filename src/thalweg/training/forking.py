@@ -148,6 +148,8 @@ def origin_of(
     train: DataLoader[Any],
     arguments: Mapping[str, Any],
     root: Path,
+    *,
+    progress: bool,
 ) -> Iterator[Origin]:
     """Yield the parent's state after the step, for which its last steps may be made again.
 
@@ -184,6 +186,7 @@ def origin_of(
                 val=theirs["val"],
                 callbacks=theirs["callbacks"] if "callbacks[0]" in maker.record.fingerprint else (),
                 hooks=theirs["hooks"],
+                progress=progress,
             )
             given.launch(partial(_save_state, checkpoints))
         except (CodeInRecipeError, ReplayError) as error:
