@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -12,18 +13,17 @@ from thalweg.analysis.explanation.baseline import Baseline, baseline_of, gravest
 from thalweg.analysis.explanation.experiments import Experiments
 from thalweg.analysis.explanation.remedies import candidates, try_in_turn
 from thalweg.analysis.previews import MOST_PREVIEWS, preview_of
+from thalweg.analysis.storing import store_for_report
 from thalweg.core import models
-from thalweg.core.checks import check_bool
-from thalweg.core.notices import logger, muted, warn
+from thalweg.core.notices import logger, muted
 from thalweg.core.objective import Losses
 from thalweg.engine.recipe import Recipe
 from thalweg.parallel.context import DistContext
 from thalweg.parallel.devices import Devices
 from thalweg.runs.explanations import TITLES, Cause, StoredExplanation
-from thalweg.runs.run import Run, RunSource, as_run
+from thalweg.runs.run import RunSource, as_run
 from thalweg.training.recorded_run import RecordedRun
-from thalweg.training.replay import job_of_run
-from thalweg.training.rerun import RunJob
+from thalweg.training.rerun import RunJob, job_of_run
 from thalweg.training.validation import Val
 
 
@@ -93,9 +93,9 @@ def explain(
     recorded = RecordedRun(run)
     step = gravest_step(recorded) if step is None else recorded.checked_step(step)
     baseline = baseline_of(recorded, step)
-    options = {"devices": devices, "exact": check_bool("exact", exact), "progress": progress}
-    given = job_of_run(run, model, loss, train, step, recipe, val, callbacks, **options)
-    stored, fork_step = given.launch(partial(_explain_on_rank, baseline, Run(run.path)))
+    arguments = run, model, loss, train, step, recipe, val, callbacks
+    given = job_of_run(*arguments, devices=devices, exact=exact, progress=progress)
+    stored, fork_step = given.launch(partial(_explain_on_rank, baseline, run.path))
     recorded.directory.store_additions()
     return Explanation(
         step=step,
@@ -110,7 +110,7 @@ def explain(
 
 
 def _explain_on_rank(
-    baseline: Baseline, run: Run, given: RunJob, ranks: DistContext
+    baseline: Baseline, folder: Path, given: RunJob, ranks: DistContext
 ) -> tuple[StoredExplanation, int]:
     def announce(message: str) -> None:
         with muted(not (given.progress and ranks.is_rank_zero)):
@@ -142,12 +142,5 @@ def _explain_on_rank(
         remedy=next((trial.remedy for trial in trials if trial.has_passed), None),
         previews=previews,
     )
-    ranks.on_rank_zero(partial(_store, stored, run))
+    ranks.on_rank_zero(partial(store_for_report, stored, folder))
     return stored, found.fork_step
-
-
-def _store(stored: StoredExplanation, run: Run) -> None:
-    try:
-        stored.save(run.path)
-    except OSError as error:
-        warn(f"The explanation cannot be stored in {run.path}, so no report will show it: {error}")

@@ -16,7 +16,8 @@ from thalweg.analysis.checks.loading import Dataset, training_set, validation_se
 from thalweg.analysis.checks.source import is_current
 from thalweg.analysis.checks.trained import TrainedChecks
 from thalweg.analysis.previews import MOST_PREVIEWS, preview_of
-from thalweg.core.notices import logger, warn
+from thalweg.analysis.storing import store_for_report
+from thalweg.core.notices import logger
 from thalweg.core.objective import Losses
 from thalweg.data.eval_data import Data
 from thalweg.parallel.devices import Devices, count_of, listed
@@ -68,7 +69,7 @@ def check_run(
             untested=outcome.untested,
             previews=previews,
         )
-        _store(stored, run.path)
+        store_for_report(stored, run.path)
         logger.info(
             f"The checks: {counted(len(outcome), 'finding')}, {len(outcome.passed)} passed and "
             f"{len(outcome.untested)} not made, in {time.monotonic() - started:.1f} s."
@@ -85,11 +86,8 @@ def _given(
     loss = remembered.get("loss", loss)  # the caller's may be another, for a landscape
     has_several = has_several_losses(run.model, recorded.history)
     val = validation_sets(remembered.get("val"))
-    if (
-        not val
-        and isinstance(data, DataLoader)
-        and data.dataset is not getattr(train, "dataset", 0)
-    ):
+    is_other = isinstance(data, DataLoader) and data.dataset is not getattr(train, "dataset", None)
+    if not val and is_other:  # the diagnosed data may be a validation set
         val = [Dataset(data, "data", 0, is_sure=False)]
     return Given(
         model=run.model,
@@ -127,10 +125,3 @@ def _reusable(run: Path, inputs: str) -> StoredChecks | None:
         return None
     # The digest covers neither the places of lines, nor files that the dataset opens by itself.
     return stored if all(is_current(one) and not one.samples for one in stored.findings) else None
-
-
-def _store(stored: StoredChecks, run: Path) -> None:
-    try:
-        stored.save(run)
-    except OSError as error:
-        warn(f"The checks cannot be stored in {run}, so no report will show them: {error}")

@@ -74,21 +74,20 @@ class Comparison:
                     return BatchComparison(is_complete=is_complete and step == last)
             else:
                 goes_on = ends_epoch and next(digests, (0, UNKNOWN))[0] > 0
-                return BatchComparison(
-                    step + 1 if step < last or goes_on else None, True, is_complete
-                )
+                differing_step = step + 1 if step < last or goes_on else None
+                return BatchComparison(differing_step, is_complete=is_complete)
         with self._batch_digests() as digests:
             _, again = next(islice(digests, step - 1, None), (0, UNKNOWN))
-            return BatchComparison(step, again == new)
+            return BatchComparison(step, is_repeatable=again == new)
 
     def compare_first_steps(self, directory: RunDirectory, last: int) -> int | None:
         """Make the steps up to this one, leaving no trace, and return the first that differs."""
 
-        def compare(restart: Restore) -> int | None:
+        def compare(_: Restore) -> int | None:
             self._load(directory, Record.read(directory.path).fork_step)
             return self._first_differing_step(directory, last, is_result=False)
 
-        return self._then_back(compare, keeps_variables=False)
+        return self._compare_and_restart(compare, keeps_variables=False)
 
     def compare_steps(
         self, directory: RunDirectory, intervals: list[tuple[int, int]]
@@ -108,13 +107,13 @@ class Comparison:
                     return step
             return end if self._job.ranks.any(not self._has_state_of(directory, end)) else None
 
-        return self._then_back(compare)
+        return self._compare_and_restart(compare)
 
     def compare_result(self, directory: RunDirectory, last: int, stored: Record) -> int | None:
         """Make all steps of a finished run, and return the first that differs."""
         job = self._job
 
-        def compare(restart: Restore) -> int | None:
+        def compare(_: Restore) -> int | None:
             self._load(directory, stored.fork_step)
             if step := self._first_differing_step(directory, last, is_result=True):
                 return step
@@ -125,7 +124,7 @@ class Comparison:
                 is_same &= all(repr(stored.summary.get(k, v)) == repr(v) for k, v in scores.items())
             return None if job.ranks.broadcast(is_same) else last
 
-        return self._then_back(compare)
+        return self._compare_and_restart(compare)
 
     def _load(self, directory: RunDirectory, step: int) -> None:
         if step:
@@ -162,7 +161,7 @@ class Comparison:
         parts += {"ema", "schedule", "callbacks"} & stored.keys() & present.keys()
         return all(_digest(stored[part]) == _digest(present[part]) for part in parts)
 
-    def _then_back(
+    def _compare_and_restart(
         self, compare: Callable[[Restore], int | None], *, keeps_variables: bool = True
     ) -> int | None:
         """Run a comparison of steps, which gets the engine's restart, and go back to step 0.
@@ -170,10 +169,8 @@ class Comparison:
         If all agrees, the loss's variables may stay as the steps leave them, as the run's were.
         """
         job, agrees = self._job, False
-        restart, restore_variables = (
-            job.engine.restart_point(),
-            job.back_up_variables(for_steps=True),
-        )
+        restart = job.engine.restart_point()
+        restore_variables = job.back_up_variables(for_steps=True)
         restore_data = UserState(job.objects_of("data")[0]).backup()
         try:
             step = compare(restart)

@@ -106,7 +106,7 @@ def describe(job: Job, options: FitOptions, callbacks: identity.Parts) -> Descri
             old_parts = settings | job.format_1_identity.parts() | weights | later
             old_files = DataFiles(job.format_1_identity.paths)
     val_mapped = job.digest_val()
-    job.hooks = [*filter(job.user_state().is_reached_by, options.hooks)] if options.hooks else []
+    job.select_hooks(options.hooks)
     surveys = {reader: Survey(*job.objects_of(reader), job.identity.usage) for reader in READERS}
     evidence = _evidence(job, surveys, val_mapped, callbacks)
     if parent:

@@ -69,8 +69,8 @@ class Examination:
     def verify(self) -> Match:
         """Return the run as the job's own, or raise `OtherJobError`."""
         match, stored = self._match, self._stored
-        parents = stored.parent, self._own.parent
-        if parents[0] and parents[1] and parents[1].losses not in ("", parents[0].losses):
+        parent = self._own.parent
+        if parent and stored.parent and parent.losses not in ("", stored.parent.losses):
             raise OtherJobError("the steps of its parent")
         # A notebook's model may hold the run's own later weights, with which no step repeats.
         has_moved = stored.fingerprint[identity.WEIGHTS] != self._own.fingerprint[identity.WEIGHTS]
@@ -119,8 +119,8 @@ class Examination:
             moved = {a: b for who in new for a, b in zip(old[who], new[who], strict=False)}
             accesses = self._job.accesses().values()
             outputs = [name for own in accesses for kind, name in own if kind == "written"]
-            options = {"thorough": thorough, "is_final": self._is_finished}
-            self._match.inputs, review = inputs, inputs.review(moved, outputs, **options)
+            review = inputs.review(moved, outputs, thorough=thorough, is_final=self._is_finished)
+            self._match.inputs = inputs
         is_external = "val" in review.external and not self._job.is_vouched_for("val")
         self._match.has_other_val = "val" in review.doubts or is_external
         return review

@@ -157,6 +157,8 @@ def fit(
     check_bool("deterministic", deterministic)
     if check_bool("shard", shard):
         check_shardable(recipe)
+    if not isinstance(checkpoints, Checkpoints):
+        checkpoints = Checkpoints(count=checkpoints)
     options = FitOptions(
         root=folder,
         name=name,
@@ -164,9 +166,7 @@ def fit(
         resume=resume if isinstance(resume, bool) else chosen_run(folder, resume),
         schedule=CheckpointSchedule(checkpoint_every),
         fork=None if fork is None else Fork.of(fork, folder, recipe.steps),
-        checkpoints=checkpoints
-        if isinstance(checkpoints, Checkpoints)
-        else Checkpoints(count=checkpoints),
+        checkpoints=checkpoints,
         snapshots=snapshots,
         histograms=histograms,
         probes=checked_probes(probes),

@@ -33,9 +33,8 @@ from thalweg.training.job import Job
 from thalweg.training.loop import Loop
 from thalweg.training.position import Position
 from thalweg.training.recorded_recipe import CodeInRecipeError, recipe_of_run
-from thalweg.training.recorded_run import RecordedRun, ReplayError
-from thalweg.training.replay import maker_of
-from thalweg.training.rerun import RunJob, load_initial_weights
+from thalweg.training.recorded_run import INEXACT_HINT, RecordedRun, ReplayError
+from thalweg.training.rerun import RunJob, load_initial_weights, maker_of
 from thalweg.training.whole_weights import readable_model
 
 _OPTIMIZER = (
@@ -95,7 +94,8 @@ class Origin:
     ) -> None:
         """Put the job at that state, and give its folder the parent's records. For all ranks."""
         if not self.step:
-            return load_initial_weights(job, self.parent, self.record)
+            load_initial_weights(job, self.parent, self.record)
+            return
         without = job.rank_zero.run(partial(self._prepare, job, directory, claimed))
         loop.load(self.checkpoints, self.step, without=without)
         copy = partial(
@@ -111,7 +111,6 @@ class Origin:
             self.checkpoints.drop([self.step])
         job.rank_zero.run(copy)
         loop.at.metrics_size = job.rank_zero.run(lambda: directory.metrics.stat().st_size)
-        return None
 
     def _prepare(self, job: Job, directory: RunDirectory, claimed: Claim | None) -> list[str]:
         """Start the folder while the model has its own weights, and name what starts afresh."""
@@ -132,10 +131,8 @@ class Origin:
     def _changes(self, job: Record, pattern: str) -> str:
         changes = identity.differences(self.record.fingerprint, job.fingerprint)
         if self.record.evidence is None:  # its digests are of another kind, so names must tell
-            recipes = self.record.recipe, job.recipe
-            same = {
-                f"recipe.{name}" for name, old in recipes[0].items() if old == recipes[1].get(name)
-            }
+            old, new = self.record.recipe, job.recipe
+            same = {f"recipe.{name}" for name in old if old[name] == new.get(name)}
             changes = {part: changes[part] for part in changes.keys() - same - {"val"}}
         return ", ".join(text for part, text in changes.items() if re.fullmatch(pattern, part))
 
@@ -184,7 +181,7 @@ def origin_of(
                 train=train,
                 recipe=recipe,
                 val=theirs["val"],
-                callbacks=theirs["callbacks"] if "callbacks[0]" in maker.record.fingerprint else (),
+                callbacks=theirs["callbacks"] if maker.has_callbacks else (),
                 hooks=theirs["hooks"],
                 progress=progress,
             )
@@ -194,7 +191,7 @@ def origin_of(
             raise ReplayError(
                 f"A fork after step {step} needs the parent's own job to reach that step. A fork "
                 f"after any of {steps} does not, and may differ in code, data and hardware. "
-                f"{str(error).partition(' To go on all the same')[0]}",
+                f"{str(error).partition(INEXACT_HINT)[0].rstrip()}",
                 getattr(error, "step", None),
             ) from None
         yield origin(checkpoints)

@@ -7,7 +7,7 @@ from thalweg.runs.directory import RunDirectory
 from thalweg.runs.record import Record
 from thalweg.training.description import Description
 from thalweg.training.job import Job
-from thalweg.training.mended_faults import mended_faults
+from thalweg.training.mended_faults import is_resumed, mended_faults
 
 
 def warn_of_faults(run: RunDirectory, job: Job, described: Description, stored: Record) -> None:
@@ -37,7 +37,6 @@ def _oversights(job: Job, described: Description, stored: Record) -> list[str]:
     faults = []
     if names := [name for name, applies in unseen.items() if applies]:
         faults.append(f"did not record {' or '.join(names)}")
-    has_resumed = stored.status != "finished" or any(start["step"] for start in stored.starts)
-    if has_resumed and job.source.trusts_state and surveys["data"].blind_spot:
+    if is_resumed(stored) and job.source.trusts_state and surveys["data"].blind_spot:
         faults.append("did not check that a stream's state_dict restores its order")
     return faults

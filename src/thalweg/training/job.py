@@ -192,6 +192,11 @@ class Job:
             )
             yield
 
+    def select_hooks(self, hooks: Sequence[Callable[[StepResult], object]]) -> None:
+        """Set `hooks` to those that can change the model, the loss or the data."""
+        if hooks:
+            self.hooks = [*filter(self.user_state().is_reached_by, hooks)]
+
     def digest_val(self) -> list[str]:
         """Set `val_key`, and return the files whose content it leaves out."""
         if not self.val:

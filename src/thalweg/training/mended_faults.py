@@ -69,7 +69,7 @@ def _in_the_trial(job: Job, record: Record) -> Iterator[str]:
         yield f"trained on from what {passes} had changed ({_some(places)})"
     if undone.buffers:
         yield f"kept what a skipped step wrote to a new or resized buffer ({_some(undone.buffers)})"
-    if undone.attributes and _is_resumed(record):
+    if undone.attributes and is_resumed(record):
         yield f"left plain attributes out of its checkpoints ({_some(undone.attributes)})"
 
 
@@ -89,7 +89,7 @@ def _in_the_files(job: Job, record: Record, directory: RunDirectory) -> Iterator
         if thawed:
             yield f"never trained a layer that was unfrozen after the start ({_some(thawed)})"
         frozen = [n for n in layers if parameters[n].requires_grad and layers[n].any()]
-        if frozen and _is_resumed(record):
+        if frozen and is_resumed(record):
             yield f"forgot at a resume that a layer had been frozen ({_some(frozen)})"
     with suppress(ValueError, OSError):
         if late := _late_buffers(job, directory):
@@ -111,7 +111,7 @@ def _late_buffers(job: Job, directory: RunDirectory) -> list[str]:
     ]
 
 
-def _is_resumed(record: Record) -> bool:
+def is_resumed(record: Record) -> bool:
     """Tell whether the run has gone on from a checkpoint, or is about to."""
     return record.status != "finished" or any(start.get("step") for start in record.starts)
 

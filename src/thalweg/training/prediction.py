@@ -46,7 +46,7 @@ def predict(
         raise TypeError(f"forward must be a function forward(model, batch), got {forward!r}.")
 
     def work(ranks: DistContext) -> Any:
-        eval_data, call, outputs = EvalData(data, ranks=ranks), forward or _Asking(), []
+        eval_data, call, outputs = EvalData(data, ranks=ranks), forward or _DefaultForward(), []
         eval_data.warn_of_dropped_samples()
         with (
             moved_to(model, ranks.device) as device,
@@ -71,7 +71,7 @@ def predict(
     return launch(devices, work)
 
 
-class _Asking:
+class _DefaultForward:
     """Calls the model, and learns from the first batch whether it takes the targets too."""
 
     def __init__(self) -> None:

@@ -18,9 +18,10 @@ from thalweg.runs.directory import RunDirectory
 from thalweg.runs.record import Record
 from thalweg.runs.run import Run
 from thalweg.runs.step_digests import StepDigests, digests_of, read_digests
+from thalweg.runs.wording import machine
 
 _SHORTEST_GAP = 5  # steps that are made again without a checkpoint, however short the run
-_GO_ON = "To go on all the same, unchecked, pass exact=False or --inexact."
+INEXACT_HINT = "To go on all the same, unchecked, pass exact=False or --inexact."
 
 
 class ReplayError(ValueError):
@@ -40,12 +41,16 @@ class RecordedRun:
 
     Attributes:
         last: The last step that is recorded.
+        follows_val: Validation has steered the run, so its steps need the validation data.
+        has_callbacks: The run was trained with callbacks, so its steps need them.
     """
 
     def __init__(self, run: Run) -> None:
         self.id, self.directory = run.id, RunDirectory(run.path)
         self.record, self.history = Record.read(run.path), run.history
         self.last = int(self.history["step"].max(initial=0))
+        self.follows_val = "val" in self.record.fingerprint
+        self.has_callbacks = "callbacks[0]" in self.record.fingerprint
 
     def checked_step(self, step: object, *, least: int = 1) -> int:
         """Return `step`, which must be one that the run has made."""
@@ -93,10 +98,10 @@ class RecordedRun:
         start, now = self.start_of(step), devices.describe(device)
         are_cpus = device.type == "cpu" and start["device"].startswith("cpu")
         if start.get("ranks", 1) != ranks or not (are_cpus or start["device"] == now):
-            before = _hardware(start["device"], start.get("ranks", 1))
+            here = machine({"device": now, "ranks": ranks})
             raise ReplayError(
-                f"Step {step} of {self.id} was made on {before}, and this is "
-                f"{_hardware(now, ranks)}, so the bits cannot match. {_GO_ON}"
+                f"Step {step} of {self.id} was made on {machine(start)}, and this is "
+                f"{here}, so the bits cannot match. {INEXACT_HINT}"
             )
 
     def difference(
@@ -114,9 +119,8 @@ class RecordedRun:
         if recorded.outcome != UNKNOWN:  # without digests, only the loss is known to keep its bits
             numbers |= {"rate": ("lr", result.lr), "gradient norm": ("grad_norm", result.grad_norm)}
         for name, (column, value) in numbers.items():
-            if (logged := self.value(column, step)) is not None and repr(logged) != repr(
-                float(value)
-            ):
+            logged = self.value(column, step)
+            if logged is not None and repr(logged) != repr(float(value)):  # so that NaN equals NaN
                 return f"its {name} is {value!r}, where {logged!r} is recorded"
         return "its loss scale differs" if _differ(recorded.outcome, digests.outcome) else None
 
@@ -134,7 +138,7 @@ class RecordedRun:
         elif record.nondeterministic:
             reason = f"The run is not exact, because of {', '.join(record.nondeterministic)}."
         message = f"Making {self.id} again, step {step} is the first that differs: {difference}."
-        return ReplayError(f"{message} {reason} {_GO_ON}", step)
+        return ReplayError(f"{message} {reason} {INEXACT_HINT}", step)
 
 
 def has_several_losses(model: nn.Module, columns: Container[str]) -> bool:
@@ -144,7 +148,3 @@ def has_several_losses(model: nn.Module, columns: Container[str]) -> bool:
 
 def _differ(recorded: int, made: int) -> bool:
     return recorded != made and UNKNOWN not in (recorded, made)
-
-
-def _hardware(device: str, ranks: int) -> str:
-    return f"{ranks} ranks of {device}" if ranks > 1 else device

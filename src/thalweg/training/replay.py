@@ -10,20 +10,15 @@ from torch.utils.data import DataLoader
 
 from thalweg.core import models
 from thalweg.core.batches import cpu_copy
-from thalweg.core.checks import check_bool
 from thalweg.core.fingerprint import fingerprint
 from thalweg.core.objective import Losses, note_step
 from thalweg.engine.recipe import Recipe
 from thalweg.engine.result import StepResult
 from thalweg.parallel.context import DistContext
 from thalweg.parallel.devices import Devices
-from thalweg.runs import remote
-from thalweg.runs.record import FILE
-from thalweg.runs.run import Run, RunSource, arguments_of, as_run
-from thalweg.training.callbacks import checked_callbacks
-from thalweg.training.recorded_recipe import CodeInRecipeError, differing_fields, recipe_of_run
-from thalweg.training.recorded_run import RecordedRun, ReplayError
-from thalweg.training.rerun import Rerun, RunJob
+from thalweg.runs.run import RunSource, as_run
+from thalweg.training.recorded_recipe import differing_fields
+from thalweg.training.rerun import Rerun, RunJob, job_of_run
 from thalweg.training.step_batches import whole_batches
 from thalweg.training.validation import Val
 from thalweg.weights import references
@@ -90,9 +85,8 @@ def replay(
         ...     replay(run, *job, step=8).samples
         [2, 3]
     """
-    run = as_run(run)
-    options = {"devices": devices, "exact": check_bool("exact", exact), "progress": progress}
-    given = job_of_run(run, model, loss, train, step, recipe, val, callbacks, **options)
+    arguments = as_run(run), model, loss, train, step, recipe, val, callbacks
+    given = job_of_run(*arguments, devices=devices, exact=exact, progress=progress)
     weights, result, batches = given.launch(_replay_on_rank)
     module = copy.deepcopy(given.model) if isinstance(model, nn.Module) else given.model
     models.load_weights(module, weights, own=True)
@@ -103,55 +97,6 @@ def replay(
         batches=[part for batch in batches for part in batch.parts],
         samples=[index for batch in batches for index in batch.samples],
     )
-
-
-def job_of_run(
-    run: Run,
-    model: models.ModelSource,
-    loss: Losses,
-    train: DataLoader[Any],
-    step: object,
-    recipe: Recipe | None,
-    val: Val | None,
-    callbacks: Iterable[object] | None,
-    **options: Any,
-) -> RunJob:
-    """Check a step, and complete the arguments with what the run remembers or has recorded."""
-    recorded, remembered = RecordedRun(run), arguments_of(run)
-    number = recorded.checked_step(step)
-    try:
-        own = recipe_of_run(run, recipe)
-        recorded, own = maker_of(recorded, number, own)
-    except CodeInRecipeError as error:
-        raise ReplayError(f"{error} Pass it as recipe=.") from None
-    return RunJob(
-        recorded=recorded,
-        step=number,
-        model=models.build(model, own.seed),
-        loss=loss,
-        train=train,
-        recipe=own,
-        val=remembered.get("val") if val is None else val,
-        callbacks=checked_callbacks(
-            remembered.get("callbacks", ()) if callbacks is None else callbacks
-        ),
-        hooks=remembered.get("hooks", ()),
-        **options,
-    )
-
-
-def maker_of(recorded: RecordedRun, step: int, recipe: Recipe) -> tuple[RecordedRun, Recipe]:
-    """Return the run that has made a step, and its recipe. A fork's parent made the early ones."""
-    while (parent := recorded.record.parent) and step <= parent.step:
-        remote.update(folder := recorded.directory.path.with_name(parent.id))
-        if not (folder / FILE).is_file() or (theirs := RecordedRun(Run(folder))).last < step:
-            break
-        if repr(theirs.value("train/loss", step)) != repr(recorded.value("train/loss", step)):
-            break
-        if differing_fields(theirs.record, recipe):
-            recipe = recipe_of_run(Run(folder), like=recipe)
-        recorded = theirs
-    return recorded, recipe
 
 
 def _replay_on_rank(given: RunJob, ranks: DistContext) -> tuple[Any, StepResult, Sequence[Any]]:
@@ -166,11 +111,11 @@ def _replay_on_rank(given: RunJob, ranks: DistContext) -> tuple[Any, StepResult,
         job.collect()
         weights = cpu_copy(models.weights_of(job.model))
         if given.exact:
-            check_update(rerun, given.recipe, weights)
+            _check_update(rerun, given.recipe, weights)
     return weights, *made
 
 
-def check_update(rerun: Rerun, recipe: Recipe, weights: dict[str, Any]) -> None:
+def _check_update(rerun: Rerun, recipe: Recipe, weights: dict[str, Any]) -> None:
     """Check the weights after the last step made, which that step's own numbers do not show."""
     job, recorded, step = rerun.job, rerun.recorded, rerun.job.engine.steps
     if snapshot := job.ranks.on_rank_zero(lambda: recorded.directory.snapshots.paths().get(step)):

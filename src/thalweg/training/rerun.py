@@ -1,7 +1,7 @@
 """A job that makes a stored run's steps again, and writes nothing. The base of replay and forks."""
 
 import dataclasses
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from thalweg.core import models
 from thalweg.core.batches import cpu_copy
+from thalweg.core.checks import check_bool
 from thalweg.core.notices import logger, muted
 from thalweg.core.objective import Losses
 from thalweg.engine.recipe import Recipe
@@ -21,15 +22,18 @@ from thalweg.parallel.context import DistContext, single_process
 from thalweg.parallel.devices import Devices
 from thalweg.parallel.launch import launch
 from thalweg.parallel.process_group import is_a_rank
-from thalweg.runs import identity
+from thalweg.runs import identity, remote
 from thalweg.runs.directory import RunDirectory
-from thalweg.runs.record import Record
+from thalweg.runs.record import FILE, Record
+from thalweg.runs.run import Run, arguments_of
 from thalweg.runs.step_digests import digests_of
 from thalweg.training.callback_identity import callback_parts
+from thalweg.training.callbacks import checked_callbacks
 from thalweg.training.job import Job
 from thalweg.training.loop import Loop
 from thalweg.training.options import Hook
 from thalweg.training.progress import Progress
+from thalweg.training.recorded_recipe import CodeInRecipeError, differing_fields, recipe_of_run
 from thalweg.training.recorded_run import RecordedRun, ReplayError
 from thalweg.training.rereading import rebuild_dataset_state
 from thalweg.training.validation import Val
@@ -60,13 +64,13 @@ class RunJob:
     hooks: Sequence[Hook]
     devices: Devices = None
     exact: bool = True
-    progress: bool = True
+    progress: bool
 
     def __post_init__(self) -> None:
-        parts, lacking = self.recorded.record.fingerprint, []
-        if "val" in parts and self.val is None:
+        lacking = []
+        if self.recorded.follows_val and self.val is None:
             lacking.append("val=, since validation has steered it")
-        if "callbacks[0]" in parts and not self.callbacks:
+        if self.recorded.has_callbacks and not self.callbacks:
             lacking.append("callbacks=")
         if lacking:
             raise ReplayError(
@@ -76,12 +80,8 @@ class RunJob:
 
     def launch(self, work: Callable[["RunJob", DistContext], T]) -> T:
         """Call `work` on as many ranks as have made the step, and return this process's result."""
-        start, devices = self.recorded.start_of(self.step), self.devices
-        if devices is None and (ranks := start.get("ranks", 1)) and not (is_a_rank() and ranks > 1):
-            must_name = start["device"].startswith("cpu") and torch.accelerator.is_available()
-            gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-            has_enough = start["device"].startswith("cpu") or gpus >= ranks
-            devices = ["cpu"] * ranks if must_name else ranks if has_enough else 1
+        start = self.recorded.start_of(self.step)
+        devices = _devices_like(start) if self.devices is None else self.devices
         without_hooks = dataclasses.replace(self, hooks=())
         return launch(devices, partial(work, self), partial(work, without_hooks))
 
@@ -93,7 +93,7 @@ class RunJob:
             recipe: In place of the run's own.
         """
         record, start = self.recorded.record, self.recorded.start_of(self.step)
-        is_steered = "val" in record.fingerprint
+        is_steered = self.recorded.follows_val
         with ExitStack() as stack:
             with muted(True):  # the run has had these notices
                 job = Job(
@@ -118,9 +118,7 @@ class RunJob:
                 parts = stack.enter_context(callback_parts(job))
                 stack.callback(job.callbacks.states.load_state_dict, states)
                 job.identity.parts()  # so that a later `fit` knows the objects as they were
-                job.hooks = (
-                    [*filter(job.user_state().is_reached_by, self.hooks)] if self.hooks else []
-                )
+                job.select_hooks(self.hooks)
                 job.measure_start()
             yield stack.enter_context(Rerun(self, job, parts).running())
 
@@ -268,6 +266,61 @@ class Rerun:
             self.differs_at = result.step, difference
 
 
+def job_of_run(
+    run: Run,
+    model: models.ModelSource,
+    loss: Losses,
+    train: DataLoader[Any],
+    step: object,
+    recipe: Recipe | None = None,
+    val: Val | None = None,
+    callbacks: Iterable[object] | None = None,
+    *,
+    devices: Devices = None,
+    exact: bool,
+    progress: bool,
+) -> RunJob:
+    """Check a step, and complete the arguments with what the run remembers or has recorded."""
+    check_bool("exact", exact)
+    recorded, remembered = RecordedRun(run), arguments_of(run)
+    number = recorded.checked_step(step)
+    try:
+        own = recipe_of_run(run, recipe)
+        recorded, own = maker_of(recorded, number, own)
+    except CodeInRecipeError as error:
+        raise ReplayError(f"{error} Pass it as recipe=.") from None
+    return RunJob(
+        recorded=recorded,
+        step=number,
+        model=models.build(model, own.seed),
+        loss=loss,
+        train=train,
+        recipe=own,
+        val=remembered.get("val") if val is None else val,
+        callbacks=checked_callbacks(
+            remembered.get("callbacks", ()) if callbacks is None else callbacks
+        ),
+        hooks=remembered.get("hooks", ()),
+        devices=devices,
+        exact=exact,
+        progress=progress,
+    )
+
+
+def maker_of(recorded: RecordedRun, step: int, recipe: Recipe) -> tuple[RecordedRun, Recipe]:
+    """Return the run that has made a step, and its recipe. A fork's parent made the early ones."""
+    while (parent := recorded.record.parent) and step <= parent.step:
+        remote.update(folder := recorded.directory.path.with_name(parent.id))
+        if not (folder / FILE).is_file() or (theirs := RecordedRun(Run(folder))).last < step:
+            break
+        if repr(theirs.value("train/loss", step)) != repr(recorded.value("train/loss", step)):
+            break
+        if differing_fields(theirs.record, recipe):
+            recipe = recipe_of_run(Run(folder), like=recipe)
+        recorded = theirs
+    return recorded, recipe
+
+
 def load_initial_weights(job: Job, directory: RunDirectory, record: Record) -> None:
     """Give the model the weights that the run has started from, if it has others."""
     snapshot = directory.snapshots.paths().get(0)
@@ -289,3 +342,13 @@ def load_initial_weights(job: Job, directory: RunDirectory, record: Record) -> N
     job.collect()
     if job.engine.average:
         job.engine.average.load_state_dict({})
+
+
+def _devices_like(start: Mapping[str, Any]) -> Devices:
+    """Choose the devices that an entry of `Record.starts` had, or one if GPUs are lacking."""
+    ranks: int = start.get("ranks", 1)
+    if is_a_rank() and ranks > 1:
+        return None  # which joins the ranks that are running
+    if start["device"].startswith("cpu"):
+        return ["cpu"] * ranks if torch.accelerator.is_available() else ranks
+    return ranks if torch.cuda.is_available() and torch.cuda.device_count() >= ranks else 1

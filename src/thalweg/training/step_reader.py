@@ -12,7 +12,7 @@ from thalweg.data.observation import UNKNOWN, joined
 from thalweg.training.position import Position
 
 
-class Group(NamedTuple):
+class BatchGroup(NamedTuple):
     """A step's batches, each one's indices, their digest, and the source's state after them."""
 
     batches: list[Any]
@@ -31,13 +31,13 @@ class Anchor(NamedTuple):
 
 def groups_of(
     source: BatchSource, epoch: int, start: int, size: int, watch: Watch = iter
-) -> Generator[Group]:
+) -> Generator[BatchGroup]:
     """Yield the batches of an epoch from `start` on, `size` at a time."""
     with closing(source.read(epoch, start, watch=watch)) as batches:
         noted = ((batch, source.indices, source.observed.digest) for batch in batches)
         while rows := list(islice(noted, size)):
             own, indices, digests = map(list, zip(*rows, strict=True))
-            yield Group(own, indices, joined(digests), source.state_dict())
+            yield BatchGroup(own, indices, joined(digests), source.state_dict())
 
 
 class Anchors:
@@ -98,7 +98,7 @@ class StepReader:
         self._state = self._source.state_dict()
         self._unfinished.clear()
 
-    def _groups(self, watch: Watch) -> Generator[Group]:
+    def _groups(self, watch: Watch) -> Generator[BatchGroup]:
         """Read from the latest anchor whose next step comes out as it was recorded."""
         at, state = self._position, self._state
         known = self._checkable_anchors() if at.batch and state else []
@@ -129,7 +129,7 @@ class StepReader:
         # Until every worker has given a batch, the next comes from one that has no state to lose.
         return [a for a in anchors if a.digest != UNKNOWN and not 0 < a.batch < workers]
 
-    def _read_from(self, anchor: Anchor, watch: Watch) -> Generator[Group]:
+    def _read_from(self, anchor: Anchor, watch: Watch) -> Generator[BatchGroup]:
         def trying(batches: Iterable[Any]) -> Iterable[Any]:
             return watch(_empty_if_it_fails_at_once(iter(batches)))
 
@@ -137,7 +137,7 @@ class StepReader:
         self._source.load_state_dict(anchor.state)
         return groups_of(self._source, self._position.epoch, anchor.batch, self._accumulate, trying)
 
-    def _past_position(self, anchor: Anchor, groups: Iterator[Group]) -> Iterator[Group]:
+    def _past_position(self, anchor: Anchor, groups: Iterator[BatchGroup]) -> Iterator[BatchGroup]:
         behind = self._position.batch - anchor.batch
         if behind > self._accumulate:
             logger.info(

@@ -208,11 +208,9 @@ def _operations(function: FunctionType) -> set[str]:
 def _is_users_code(value: Any) -> bool:
     if isinstance(value, ModuleType):
         return not is_library_module(value.__name__)
-    return (
-        not is_library_module(value.__module__)
-        if isinstance(value, type)
-        else is_users_function(value)
-    )
+    if isinstance(value, type):
+        return not is_library_module(value.__module__)
+    return is_users_function(value)
 
 
 def _has_attributes(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """How a model's present weights do on each sample of a dataset."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -66,10 +67,9 @@ def _of_batch(job: CheckedJob, batch: Any, indices: list[Any]) -> Scores:
     positions = Positions(trace.batch, job.axes)
     for prediction in predictions_in(trace, positions):
         samples = positions.samples(prediction.numbers)
-        if found := _of_rows(prediction, samples, indices) or _of_losses(
-            prediction, samples, indices
-        ):
-            return found
+        for score in (_of_rows, _of_losses):
+            if found := score(prediction, samples, indices):
+                return found
     raise CheckSkippedError("the loss does not hold each sample against a target of its own")
 
 
@@ -110,4 +110,4 @@ def _of_losses(prediction: Prediction, samples: Tensor, indices: list[Any]) -> S
 
 
 def _few(columns: Tensor) -> Tensor:
-    return columns[:, :: -(-columns.shape[1] // _MOST_COLUMNS)].float()
+    return columns[:, :: math.ceil(columns.shape[1] / _MOST_COLUMNS)].float()

@@ -25,7 +25,7 @@ from thalweg.runs.wording import listed
 from thalweg.training.evaluation import Evaluator
 from thalweg.training.recorded_recipe import CodeInRecipeError, recipe_of_run
 from thalweg.training.recorded_run import RecordedRun
-from thalweg.training.replay import job_of_run
+from thalweg.training.rerun import job_of_run
 from thalweg.weights.bits import has_value
 from thalweg.weights.files import read_weights
 
@@ -72,14 +72,14 @@ class TrainedChecks:
         return Findings(outcome, outcome.passed, outcome.untested)
 
     def _lacking(self) -> Iterator[str]:
-        remembered, record = arguments_of(self._run), self._recorded.record
+        remembered, recorded = arguments_of(self._run), self._recorded
         try:
             recipe_of_run(self._run)
         except CodeInRecipeError as error:
             yield from (f"its recipe's {field}" for field in error.args[1])
-        if "val" in record.fingerprint and remembered.get("val") is None:
+        if recorded.follows_val and remembered.get("val") is None:
             yield "its validation data"
-        if "callbacks[0]" in record.fingerprint and not remembered.get("callbacks"):
+        if recorded.has_callbacks and not remembered.get("callbacks"):
             yield "its callbacks"
 
     def _rates(self, job: CheckedJob) -> Iterator[Finding]:
@@ -107,16 +107,8 @@ class TrainedChecks:
 
         self._load(None)
         train: Any = given.train.data
-        remembered: dict[str, Any] = {"recipe": None, "val": None, "callbacks": None}
         forked = job_of_run(
-            self._run,
-            model,
-            given.loss,
-            train,
-            start + 1,
-            **remembered,
-            exact=False,
-            progress=False,
+            self._run, model, given.loss, train, start + 1, exact=False, progress=False
         )
         search = RateSearch(forked, models.device_of(given.model), evaluate, given.budget.part(0.6))
         return search.findings(evaluate(given.model), _share_beyond_the_mean(job))

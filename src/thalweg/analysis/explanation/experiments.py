@@ -27,7 +27,7 @@ _MOST_LAYERS = 10
 
 
 @dataclass
-class Findings:
+class Observations:
     """What the experiments have shown.
 
     Attributes:
@@ -59,14 +59,16 @@ class Experiments:
         self._whole: list[Batch] = []
         self._calm: dict[str, Any] | None = None
 
-    def run(self) -> Findings:
+    def run(self) -> Observations:
         """Make the bad step again, and if it is still bad, the experiments."""
         rerun, baseline = self._rerun, self._baseline
         earlier, bad, again = self._walk()
         if not self._is_reproduced(again):
             return self._not_reproduced(again)
 
-        found = Findings("both", again, earlier["steps"], fork_step=baseline.step - 1, state=bad)
+        found = Observations(
+            "both", again, earlier["steps"], fork_step=baseline.step - 1, state=bad
+        )
         rerun.restore(earlier)
         own_then, others_then = self._cross(found, "earlier")
         rerun.restore(bad)
@@ -141,13 +143,13 @@ class Experiments:
         rerun.require_exactness()  # as bad in another way, so it is another job
         return True
 
-    def _not_reproduced(self, again: StepResult) -> Findings:
+    def _not_reproduced(self, again: StepResult) -> Observations:
         assert self._rerun.differs_at
         # A fault in an update shows only in the next step, and may be in the checkpoint between.
         fork_step = max(self._rerun.differs_at[0] - 2, self._baseline.earliest)
-        return Findings("not_reproduced", again, fork_step=fork_step)
+        return Observations("not_reproduced", again, fork_step=fork_step)
 
-    def _cross(self, found: Findings, state: str) -> tuple[Measurement, float]:
+    def _cross(self, found: Observations, state: str) -> tuple[Measurement, float]:
         """Measure the bad step's batches and the others in the present state."""
         job, measure = self._job, self._baseline.measure
         with job.engine.preserved():

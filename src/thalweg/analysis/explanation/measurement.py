@@ -41,7 +41,7 @@ def measured(job: Job, batches: Sequence[Any], *, layers: bool = False) -> Measu
             job.collect(gradients=True)
             for name, parameter in models.parameters_of(job.model).items():
                 if grads := gradients_of([parameter]):
-                    by_layer[layer_of(name)] += wide_norm(grads) ** 2
+                    by_layer[_layer_of(name)] += wide_norm(grads) ** 2
     return Measurement(loss, math.sqrt(squares), {n: math.sqrt(v) for n, v in by_layer.items()})
 
 
@@ -54,11 +54,10 @@ def relative_changes(job: Job, old: Mapping[str, Any], new: Mapping[str, Any]) -
     sums = defaultdict[str, list[float]](lambda: [0.0, 0.0])
     for name, before in old.items():
         # Running statistics follow a change in any layer before them.
-        is_weight = isinstance(before, Tensor) and not name.rpartition(".")[2].startswith(
-            "running_"
-        )
-        if is_weight and before.is_floating_point() and before.shape == new[name].shape:
-            own = sums[layer_of(name)]
+        is_statistic = name.rpartition(".")[2].startswith("running_")
+        is_float = isinstance(before, Tensor) and before.is_floating_point()
+        if is_float and not is_statistic and before.shape == new[name].shape:
+            own = sums[_layer_of(name)]
             own[0] += wide_norm([new[name].cpu().double() - before.cpu()]) ** 2
             own[1] += wide_norm([before]) ** 2
     everyone = job.ranks.gather(dict(sums))
@@ -66,6 +65,6 @@ def relative_changes(job: Job, old: Mapping[str, Any], new: Mapping[str, Any]) -
     return {name: math.sqrt(moved / size) for name, (moved, size) in totals.items() if size}
 
 
-def layer_of(name: str) -> str:
+def _layer_of(name: str) -> str:
     """Name the layer that holds a tensor. One that the model holds itself stands for itself."""
     return name.rpartition(".")[0] or name

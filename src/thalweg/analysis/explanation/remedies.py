@@ -8,10 +8,11 @@ from itertools import count, islice
 from typing import Any
 
 from thalweg.analysis.explanation.baseline import Baseline, incidents_of
-from thalweg.analysis.explanation.experiments import Findings
+from thalweg.analysis.explanation.experiments import Observations
 from thalweg.data.indexed import IndexedSource
 from thalweg.data.observation import flat
 from thalweg.engine.build import peak_of
+from thalweg.engine.recipe import boost_of
 from thalweg.optim.plateau import Plateau
 from thalweg.parallel.context import DistContext
 from thalweg.runs.explanations import Remedy
@@ -40,7 +41,7 @@ class Trial:
     loss: float | None
 
 
-def candidates(rerun: Rerun, baseline: Baseline, found: Findings) -> list[Remedy]:
+def candidates(rerun: Rerun, baseline: Baseline, found: Observations) -> list[Remedy]:
     """Return the remedies that are worth a trial, the mildest first."""
     if found.cause == "state":
         return [*_lower_rates(rerun, baseline, found.fork_step)]
@@ -100,7 +101,7 @@ def _median_of_last(losses: list[float]) -> float | None:
 
 def _lower_rates(rerun: Rerun, baseline: Baseline, fork_step: int) -> Iterator[Remedy]:
     recipe, recorded = rerun.job.engine.recipe, rerun.recorded
-    if isinstance(recipe.schedule, Plateau) or getattr(recipe.boost, "dim_reduce", None):
+    if isinstance(recipe.schedule, Plateau) or boost_of(recipe).dim_reduce:
         return
     is_function = callable(recipe.schedule)
     has_group_rates = any(group.lr is not None for group in recipe.groups)

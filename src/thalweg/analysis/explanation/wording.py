@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from thalweg.analysis.explanation.baseline import Baseline
-from thalweg.analysis.explanation.experiments import Findings
+from thalweg.analysis.explanation.experiments import Observations
 from thalweg.analysis.explanation.measurement import Measurement
 from thalweg.analysis.explanation.remedies import Trial
 from thalweg.analysis.explanation.suspects import Suspect
@@ -28,12 +28,11 @@ def caption(suspect: Suspect) -> str:
     return f"Its own loss is {suspect.own.loss:.4g}."
 
 
-def evidence_of(rerun: Rerun, baseline: Baseline, found: Findings) -> Iterator[str]:
+def evidence_of(rerun: Rerun, baseline: Baseline, found: Observations) -> Iterator[str]:
     """Say what was recorded, and what each experiment has given."""
     measure, again, values = baseline.measure, found.again, found.values
-    usual = f", after about {_number(baseline.level)} in the steps before" * (
-        not math.isnan(baseline.level)
-    )
+    level = baseline.level
+    usual = "" if math.isnan(level) else f", after about {_number(level)} in the steps before"
     yield f"Its {measure} was {_number(baseline.value)}{usual}."
     if found.cause == "not_reproduced":
         assert rerun.differs_at
@@ -63,7 +62,9 @@ def evidence_of(rerun: Rerun, baseline: Baseline, found: Findings) -> Iterator[s
         yield f"Against a healthy batch, the gradient is largest in {ratios}."
 
 
-def next_step_of(found: Findings, trials: Sequence[Trial], recipe: Recipe, *, exact: bool) -> str:
+def next_step_of(
+    found: Observations, trials: Sequence[Trial], recipe: Recipe, *, exact: bool
+) -> str:
     """Say what the trials have shown, and what to do."""
     if found.cause == "not_reproduced":
         source = "the hardware, or at something that is not seeded or has changed since"

@@ -125,9 +125,8 @@ def _in_the_tail(scores: Scores) -> Tensor:
     """Mark the samples whose outputs are large too, and only not yet as far as their targets."""
     outputs = scores.outputs - scores.outputs.mean(0)
     sizes: Tensor = outputs.norm(dim=1)
-    return (sizes > sizes.quantile(0.75)) & (
-        (outputs * (scores.targets - scores.outputs)).sum(1) > 0
-    )
+    falls_short = (outputs * (scores.targets - scores.outputs)).sum(1) > 0
+    return (sizes > sizes.quantile(0.75)) & falls_short
 
 
 def _contradicted(train: Scores, val: Scores | None) -> Tensor:

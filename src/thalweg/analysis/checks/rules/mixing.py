@@ -79,11 +79,7 @@ def _is_deliberate(trace: Trace, call: Call, count: int) -> bool:
         return True
     if call not in trace.head:
         return False
-    if call.name in (
-        "softmax",
-        "log_softmax",
-        "normalize",
-    ):  # over pairs, or over a list that is ranked
+    if call.name in ("softmax", "log_softmax", "normalize"):  # over pairs, or over a ranked list
         return sum(size > 1 for size in call.inputs[0].shape) < 2 or _has_pairs(call, count)
     hidden = sum(value.is_hidden for value in call.inputs)
     is_product = hidden > 1 and (call.name in operations.PRODUCTS or _has_pairs(call, count))

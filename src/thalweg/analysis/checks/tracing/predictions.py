@@ -58,11 +58,8 @@ class Prediction:
 
     def classes(self) -> tuple[Tensor, Tensor] | None:
         """Return logits of shape (rows, classes) and each row's label, if it classifies rows."""
-        outputs, targets, name = (
-            self.outputs.detach().float(),
-            self.targets.detach(),
-            self.call.name,
-        )
+        outputs, targets = self.outputs.detach().float(), self.targets.detach()
+        name = self.call.name
         if name in operations.BINARY_CRITERIA and outputs.shape[:1] == (outputs.numel(),):
             logits = outputs.flatten() if name.endswith("logits") else outputs.flatten().logit(1e-7)
             return torch.stack([-logits, logits], 1) / 2, (targets.flatten() > 0.5).long()
