@@ -22,16 +22,16 @@ class _Start:
     state: Any
 
 
-# By `id`, the callbacks that a job of this process has changed: their digest, and their start.
+# By `id`, the callbacks that a job has changed: the digest that it left, and their start.
 _USED: dict[int, tuple[str, _Start]] = {}
 
 
 @contextmanager
 def callback_parts(job: Job) -> Iterator[dict[str, str]]:
-    """Enclose a job's use of its callbacks, and give a part for each.
+    """Enclose a job's use of its callbacks, and yield each one's part of the fingerprint.
 
-    One that is as an earlier job has left it, as in a notebook, starts as it did then. Otherwise
-    the same call would be another job each time.
+    A callback that an earlier job has changed, as in a notebook, is reset to how it was before
+    that job. Otherwise the same call would be another job each time.
     """
     callbacks = places(job.callbacks.members)
     starts = [_start_of(job, place, one) for place, one in callbacks]

@@ -59,7 +59,7 @@ class Callbacks:
 
     Attributes:
         members: The user's objects.
-        has_stopped: One of them has asked for the run's end, on some rank.
+        has_stopped: A callback has asked for the run's end, on some rank.
         media: Where text and images go. None on the other ranks, and while steps are made again.
     """
 
@@ -83,7 +83,7 @@ class Callbacks:
         return bool(self._listeners["after_validation"])
 
     def register(self, registry: StateRegistry) -> None:
-        """Have their state checkpointed, and rolled back with the weights."""
+        """Have the callbacks' state checkpointed, and rolled back with the weights."""
         if self.members:
             own = Scope.PER_RANK | Scope.OPTIONAL
             registry.register("callbacks", self.states, own | Scope.ROLLBACK)
@@ -92,7 +92,7 @@ class Callbacks:
     def after_step(
         self, result: StepResult, around: Callable[[str], AbstractContextManager[None]]
     ) -> None:
-        """Call them for this step, within `around(event)`."""
+        """Call each callback's `after_step`, within `around(event)`."""
         self._result = result
         if self.follow_steps:
             self._call("after_step", train_metrics(result), around)
@@ -100,12 +100,12 @@ class Callbacks:
     def after_validation(
         self, metrics: Mapping[str, float], around: Callable[[str], AbstractContextManager[None]]
     ) -> None:
-        """Call them for the validation that has followed the last step."""
+        """Call each callback's `after_validation`, unless no step has been made yet."""
         if self.follow_validation and self._result:
             self._call("after_validation", metrics, around)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what they are called with, and the layers' modes, which they may have switched."""
+        """Return the last result, and the layers' modes, which a callback may have switched."""
         return {
             "has_stopped": self.has_stopped,
             "result": self._result and dataclasses.asdict(self._result),
@@ -147,7 +147,7 @@ class Callbacks:
 
 
 class CallbackStates:
-    """The `state_dict` of each callback that has one. One that a run has not had keeps its own."""
+    """The callbacks' `state_dict`s. Loading leaves alone a callback that has none stored."""
 
     def __init__(self, callbacks: Sequence[Any]) -> None:
         self._stateful = {
@@ -175,7 +175,7 @@ def train_metrics(result: StepResult) -> dict[str, float]:
 
 
 def checked_callbacks(callbacks: object) -> list[Any]:
-    """Return them as a list, and refuse one that would not be called or could not be stored."""
+    """List the callbacks, and refuse one that would not be called or could not be stored."""
     if not isinstance(callbacks, Iterable) or isinstance(callbacks, str | Mapping):
         raise TypeError(f"callbacks must be a list, as in callbacks=[Mine()], got {callbacks!r}.")
     listed = list(callbacks)

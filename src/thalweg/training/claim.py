@@ -1,4 +1,4 @@
-"""What a job has left to do in its run's folder."""
+"""Claiming a job's run: load it if it is finished, and else lock it for training."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -35,7 +35,7 @@ class Claim:
 
 
 class Claimant:
-    """For rank 0, within `job.rank_zero.run`."""
+    """Takes over the run that the search has matched. For rank 0, within `job.rank_zero.run`."""
 
     def __init__(self, job: Job, described: Description, match: Match) -> None:
         self._job, self._described, self._match = job, described, match
@@ -98,7 +98,7 @@ class Claimant:
         return Claim(record, self._inputs, [])
 
     def _updated(self, stored: Record) -> Record:
-        """Return the run's record as that of the job, which has been found to be its own."""
+        """Return the run's record with the evidence of this job, which is known to be its own."""
         record, own, verification = replace(stored), self._described, self._match.verification
         if old := stored.evidence:
             record.evidence = replace(
@@ -116,6 +116,7 @@ class Claimant:
         return record
 
     def _watch(self, *readers: Reader) -> None:
+        """Add to the run's inputs the files that these readers have opened, or may open."""
         observed = self._job.accesses()
         for reader in readers:
             self._inputs.add(reader, observed[reader])

@@ -30,7 +30,7 @@ class BatchComparison:
     """The outcome of loading a run's batches again.
 
     Attributes:
-        differing_step: The first whose batches are not the recorded ones.
+        differing_step: The first step whose batches are not the recorded ones.
         is_repeatable: False if those batches differ even between two loadings.
         is_complete: Every step had a digest, and was compared.
     """
@@ -41,9 +41,10 @@ class BatchComparison:
 
 
 class Comparison:
-    """Every rank has one. Rank 0 calls its methods on all, through `rank_zero`.
+    """Repeats a stored run's batches or steps with this job, and finds the first that differs.
 
-    A comparison that fails leaves the job as it was, ready to start a run of its own.
+    Every rank has one, and rank 0 calls its methods on all through `rank_zero`. A comparison that
+    fails leaves the job as it was, ready to start a run of its own.
     """
 
     def __init__(self, job: Job, loop: Loop) -> None:
@@ -148,7 +149,7 @@ class Comparison:
         return None if job.engine.steps == end else job.engine.steps + 1
 
     def _has_state_of(self, directory: RunDirectory, step: int) -> bool:
-        """Tell whether all that the steps have made equals the checkpoint's."""
+        """Tell whether the job's present state equals that of this step's checkpoint."""
         job, loop = self._job, self._loop
         stored = directory.checkpoints.read(step, job.ranks, whole=not job.shards)
         if job.shards:
@@ -166,7 +167,9 @@ class Comparison:
     ) -> int | None:
         """Run a comparison of steps, which gets the engine's restart, and go back to step 0.
 
-        If all agrees, the loss's variables may stay as the steps leave them, as the run's were.
+        Args:
+            keeps_variables: If no step differs, leave the loss's variables as the steps have left
+                them. No checkpoint holds them, and the run goes on from those values.
         """
         job, agrees = self._job, False
         restart = job.engine.restart_point()

@@ -1,4 +1,4 @@
-"""A job as its record describes it."""
+"""Describing a job before its run is searched for: fingerprint, evidence and first loss."""
 
 import dataclasses
 import hashlib
@@ -37,8 +37,8 @@ class Description:
     """What `describe` finds.
 
     Attributes:
-        record: That of a new run of the job.
-        format_1: The same, as a release without evidence has it. None if no run needs that.
+        record: The record that a new run of the job would get.
+        format_1: That record with the fingerprint of format 1. None if no such run may match.
         surveys: Of the objects behind each reader of inputs.
         hashed_by_format_1: The files whose content is in the fingerprint of `format_1`.
     """
@@ -85,7 +85,7 @@ def describe(job: Job, options: FitOptions, callbacks: identity.Parts) -> Descri
     """Fingerprint the job, and try its loss on the first batch of each loader.
 
     Args:
-        callbacks: Their parts of the fingerprint.
+        callbacks: The callbacks' parts of the fingerprint.
     """
     later = callbacks | (
         {"val_every": str(job.val.every)} if job.follows_val and job.val.every else {}

@@ -39,11 +39,11 @@ class Match:
 
     Attributes:
         record: The run as it was examined. None for a new one.
-        step: The last that it had kept by then.
-        inputs: What it has read, in the present state.
-        verification: Of its steps, if they were made again.
+        step: The last step that the run had kept by then.
+        inputs: The files and other inputs that the run has read, in their present state.
+        verification: The outcome of making its steps again, if that was needed.
         has_other_val: The files of the validation data have changed.
-        changes: By name, all in which the job differs from a run that the user has chosen.
+        changes: How the job differs from a run that the user has named, by fingerprint part.
     """
 
     folder: Path
@@ -56,7 +56,10 @@ class Match:
 
 
 class Examination:
-    """For rank 0, within `comparison.rank_zero.run`. The cheapest checks come first."""
+    """Checks one stored run against the job, the cheapest checks first.
+
+    For rank 0, within `comparison.rank_zero.run`.
+    """
 
     def __init__(
         self, job: Job, comparison: Comparison, described: Description, folder: Path, record: Record
@@ -126,7 +129,7 @@ class Examination:
         return review
 
     def _check_first_loss(self) -> bool:
-        """Raise if it differs, and return whether the job can repeat its own."""
+        """Raise if the first loss is not the run's. Return False if it varies by itself."""
         if lookup.first_losses_agree(self._stored.first_loss, self._own):
             return True
         if lookup.first_losses_agree(self._on_all(self._comparison.measure_start), self._own):
@@ -136,7 +139,7 @@ class Examination:
         return False
 
     def _code_differences(self, evidence: Evidence, review: Review, has_moved: bool) -> list[str]:
-        """Name all that only making steps again can show to be harmless."""
+        """Name the differences that are harmless only if the run's steps come out the same."""
         differing = identity.differences(self._stored.fingerprint, self._own.fingerprint)
         names = [name for name in differing if name != identity.WEIGHTS]
         hooks = self._described.evidence.hooks
@@ -162,7 +165,8 @@ class Examination:
             raise OtherJobError(f"{listed}, and the checkpoint that it was forked from is gone")
         first = self._stored.fork_step
         intervals = [(first, self._match.step)] if self._is_finished else self._intervals(listed)
-        # All of its scores have steered the run. But it may only share the dataset's edited code.
+        # Every validation has steered the run, so two intervals cannot clear other val data. If
+        # the dataset differs too, val may differ only by sharing its edited class.
         if len(intervals) > 1 and "val" in differences and "dataset" not in differences:
             raise OtherJobError(listed)
         logger.info(f"Making steps of {run.name} again, since the job differs from it in {listed}.")
@@ -205,7 +209,7 @@ class Examination:
             self._check_batches(evidence, seconds)
 
     def _data_doubt(self, evidence: Evidence, review: Review) -> str | None:
-        """Name what only loading all batches again can show to be harmless."""
+        """Name a difference that is harmless only if all of the run's batches come out the same."""
         own, match = self._described.evidence, self._match
         observed = self._job.accesses()["data"]
         if doubt := review.doubts.get("data") or match.inputs.lacks("data", observed):

@@ -210,7 +210,10 @@ def _fit_on_rank(
     options: FitOptions,
     ranks: DistContext,
 ) -> Run | None:
-    """Find the job's run, and then skip it, resume it or start it. None asks for an `origin`."""
+    """Find the job's run, and then skip it, resume it or start it.
+
+    Return None for a fork that has no run yet. The caller then calls again, with an `origin`.
+    """
     if ranks.broadcast(bool(ranks.is_rank_zero and remote.url_of(options.root))):
         ranks.on_rank_zero(partial(_prepare_root, options.root))
     format_1 = ranks.on_rank_zero(partial(may_have_format_1_run, options, recipe))

@@ -42,7 +42,7 @@ _OPTIMIZER = (
     r"|groups(\.\d+\.(patterns|optimizer))?)"
 )
 _BEST = r"val|recipe\.(keep_best.*|early_stopping(\.metric|\.mode)?)"
-# The parts of the state that start afresh, each with its description and the changes that need it.
+# For each part of the state: its name in a notice, and the changes that make it start afresh.
 _RESTARTED = {
     "optimizer": ("the optimizer", _OPTIMIZER),
     "unfrozen": ("", FROZEN),
@@ -60,7 +60,7 @@ class Origin:
     """Where a fork starts.
 
     Attributes:
-        checkpoints: The parent's, or else a temporary folder. They have one of `step`, unless 0.
+        checkpoints: The parent's, or temporary ones. They include `step`, unless that is 0.
     """
 
     parent: RunDirectory
@@ -113,7 +113,7 @@ class Origin:
         loop.at.metrics_size = job.rank_zero.run(lambda: directory.metrics.stat().st_size)
 
     def _prepare(self, job: Job, directory: RunDirectory, claimed: Claim | None) -> list[str]:
-        """Start the folder while the model has its own weights, and name what starts afresh."""
+        """Write the record and the base weights, and return the state's parts that start afresh."""
         assert claimed
         record = claimed.record
         record.nondeterministic = [*self.record.nondeterministic]
@@ -151,7 +151,7 @@ def origin_of(
     """Yield the parent's state after the step, for which its last steps may be made again.
 
     Args:
-        arguments: Those of the fork's `fit` that stand in for what the parent does not remember.
+        arguments: The fork's recipe, val, callbacks and hooks, in case the parent's are unknown.
     """
     if not ((parent := fork.run).path / FILE).is_file():
         raise FileNotFoundError(

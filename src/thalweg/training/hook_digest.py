@@ -51,14 +51,14 @@ def callback_digest(callback: Any, name: str, job: Job) -> str:
 
 
 def values_read_by(callback: Any, job: Job) -> list[dict[str, Any]]:
-    """Return the attributes of the job's objects that a callback names. Only it may read them."""
+    """Return the attributes of the job's objects that a callback names, as no other code may."""
     reached = found_in(callback, object, known=job.identity.known())
     holders = UserState(job.identity.objects.values()).holders()
     return _read_from(holders, filter(is_users_function, reached))
 
 
 def _digest(hook: Any, known: Mapping[int, str], holders: Iterable[Any]) -> str:
-    """Time stamps do not count.
+    """Digest a hook, without its time stamps and what it logs to.
 
     Args:
         known: The job's objects that have digests of their own, by `id`.

@@ -253,7 +253,7 @@ class Job:
             yield
 
     def objects_of(self, reader: Reader) -> tuple[list[Any], dict[int, str]]:
-        """Return the user's objects behind a reader of inputs, and those not to enter."""
+        """Return the user's objects behind a reader of inputs, and by `id` the job's others."""
         if reader == "val":
             return [self.val.data] if self.val else [], {}
         is_data = reader == "data"
@@ -263,7 +263,7 @@ class Job:
         return own, {key: label for key, label in self.identity.known().items() if key not in roots}
 
     def is_vouched_for(self, reader: Reader) -> bool:
-        """Tell whether the user has given a version to one of a reader's objects."""
+        """Tell whether one of a reader's objects states its own version, in `__fingerprint__`."""
         return any(hasattr(value, "__fingerprint__") for value in self.objects_of(reader)[0])
 
     def user_state(self) -> UserState:
@@ -280,7 +280,7 @@ class Job:
         return in_turn(restores)
 
     def accesses(self, *, clear: bool = False) -> dict[Reader, list[Access]]:
-        """Return what has been observed since it was last cleared."""
+        """Return the files and other inputs that each reader has used since the last `clear`."""
         self._step_accesses |= dict.fromkeys(self.step_log.take())
         tables = self.source.observed.accesses, self._step_accesses, *self.val.accesses()
         data, step, *of_sets = map(list, tables)
@@ -321,7 +321,7 @@ class Job:
         return {id(tensor) for tensor in (*self.model.parameters(), *self.model.buffers())}
 
     def _uncounted(self) -> AbstractContextManager[None]:
-        """Keep a trial pass out of a count of steps in a global or a closure."""
+        """Undo what a trial pass adds to a counter that the loss keeps in a global or a closure."""
         state = UserState([self.objective.loss])
         return state.undoing_counts(self.engine.undone.attributes, self._engines_tensors())
 
@@ -345,7 +345,7 @@ class Job:
         self.results = Results(self.model, self.engine, self.shards, self.callbacks.states)
 
     def _check_followed(self, metrics: Mapping[str, float]) -> None:
-        """Make sure that validation gives all that waits for it."""
+        """Make sure that validation gives every metric that the recipe follows."""
         of_schedule = [self.plateau.metric] if self.plateau else []
         for metric in self.best_tracker.followed + of_schedule:
             if not metrics:
@@ -357,7 +357,7 @@ class Job:
 
 
 def _refuse_meta(model: nn.Module) -> None:
-    """`reset_parameters` could fill it, but would miss what each `__init__` has done besides."""
+    """Refuse meta tensors. `reset_parameters` would miss any other set-up in an `__init__`."""
     named = chain(model.named_parameters(), model.named_buffers())
     if empty := [name for name, tensor in named if tensor.is_meta]:
         raise ValueError(

@@ -42,8 +42,8 @@ class Loop:
 
     Attributes:
         at: The position after the last finished step.
-        digests: Of that step.
-        indices: Of the samples in each of that step's batches.
+        digests: That step's digests.
+        indices: The indices of the samples in each of that step's batches.
         first_batch: The place of that step's first batch in the epoch.
         in_step: Gives the context in which each step is loaded and made.
     """

@@ -72,7 +72,7 @@ def predict(
 
 
 class _DefaultForward:
-    """Calls the model, and learns from the first batch whether it takes the targets too."""
+    """Calls the model itself, and learns from the first batch whether it takes the targets too."""
 
     def __init__(self) -> None:
         self._takes_all: bool | None = None

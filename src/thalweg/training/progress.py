@@ -11,7 +11,7 @@ from thalweg.core.units import format_seconds
 from thalweg.engine.result import Overflow, StepResult
 
 _BAR_SECONDS, _LINE_SECONDS = 0.1, 30.0
-_FIRST_LINES = 20  # of validations. Later ones, which may be a step apart, get at most one a second
+_FIRST_LINES = 20  # validations that always get a line. Later ones get at most one a second
 _FIRST_SKIPS = 3
 
 

@@ -47,7 +47,7 @@ def recipe_of_run(run: Run, given: Recipe | None = None, *, like: Recipe | None 
     """Return the recipe that is given, else the one that `run` remembers, else its record's.
 
     Args:
-        like: Lends the settings that it seems to share with the run, which may be code.
+        like: A recipe to take settings from where they match the record, since they may be code.
 
     Raises:
         CodeInRecipeError: It names the settings that are lacking.

@@ -1,4 +1,4 @@
-"""A stored run as the yardstick for steps that are made again."""
+"""A stored run's record, against which the steps that are made again are checked."""
 
 import math
 from collections.abc import Container, Sequence
@@ -28,7 +28,7 @@ class ReplayError(ValueError):
     """A step cannot be made again, or comes out otherwise than the run has recorded.
 
     Attributes:
-        step: The first that differs, if that is the cause.
+        step: The first step that differs, if that is the cause.
     """
 
     def __init__(self, message: str, step: int | None = None) -> None:
@@ -67,7 +67,7 @@ class RecordedRun:
         return self.history[name][row].item() if is_there else None
 
     def start_of(self, step: int) -> dict[str, Any]:
-        """Return the entry of the start that has last made this step."""
+        """Return the entry of `Record.starts` for the process that last made this step."""
         starts = self.record.starts
         return next((start for start in reversed(starts) if start["step"] < step), starts[0])
 
@@ -76,7 +76,7 @@ class RecordedRun:
         return max((own for own in self.directory.checkpoints.steps() if own <= step), default=0)
 
     def good_checkpoint_up_to(self, step: int) -> int:
-        """Return the same, but pass over damaged ones, and refuse a history that was cleaned."""
+        """Like `checkpoint_up_to`, but skip damaged ones, and raise if all were cleaned away."""
         checkpoints = self.directory.checkpoints
         for own in reversed([own for own in checkpoints.steps() if own <= step]):
             if (problem := checkpoints.damage(own)) is None:

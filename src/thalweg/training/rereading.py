@@ -14,7 +14,7 @@ from thalweg.training.step_reader import groups_of
 
 
 def rebuild_dataset_state(job: Job, at: Position, digests: Path) -> None:
-    """On every rank, after a resume. A dataset whose batches do without its state is left alone."""
+    """Load earlier batches again, if the next depend on them. For all ranks, after a resume."""
     if not job.unstored.has_dataset_changed or job.source.state_dict() is not None:
         return
     restore = job.back_up_variables()

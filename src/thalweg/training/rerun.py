@@ -49,7 +49,7 @@ class RunJob:
     """A run, and the user's objects that make its steps.
 
     Attributes:
-        step: The one that is asked about. Its start says on what to compute.
+        step: The step of interest. The devices and settings that made it are used again.
         exact: Refuse other hardware, and steps that differ from the record.
     """
 
@@ -129,7 +129,7 @@ class Rerun:
     Attributes:
         differs_at: The first step that has differed from the record without raising an error.
         forgiven: The steps that may differ, although the job is to be exact.
-        has_other_callbacks: They are not known to be the run's.
+        has_other_callbacks: The job's callbacks have other digests than the run's.
     """
 
     def __init__(self, given: RunJob, job: Job, callback_parts: Mapping[str, str]) -> None:
@@ -147,7 +147,7 @@ class Rerun:
 
     @contextmanager
     def running(self) -> Iterator["Rerun"]:
-        """Enclose its use."""
+        """Yield this, and afterwards put the job back at its start."""
         try:
             yield self
             if self.differs_at and not self._is_exact:
@@ -172,7 +172,7 @@ class Rerun:
         self.go_on(step, on_step, last=last)
 
     def go_on(self, end: int, on_step: OnStep | None = None, *, last: int = 1) -> None:
-        """Do so from the present step, whatever checkpoints lie between."""
+        """Like `go_to`, but make every step from the present one, and load no checkpoint."""
         job, self._target = self.job, end
         self._kept_steps = range(end - last + 1, end + 1) if on_step else range(0)
         with Progress(self._shows_progress, job.engine.steps, end, None, quiet=True) as progress:
@@ -218,7 +218,7 @@ class Rerun:
                 return self._continue_data()
 
     def _load(self, step: int) -> bool:
-        """Return false if a run that is training has just dropped the checkpoint."""
+        """Load a step's state. Return False if a live run has just dropped its checkpoint."""
         directory = self.recorded.directory
         try:
             if step:

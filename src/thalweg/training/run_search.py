@@ -22,7 +22,7 @@ _MOST_REPLAYED = 3  # runs of other code, for one start
 
 
 class RunSearch:
-    """Rank 0 searches, and the others take part in its checks.
+    """Finds the job's run or a folder for it. Rank 0 searches, and the others join its checks.
 
     Attributes:
         claimed: On rank 0, the claim to train the run that `open` has returned, if it needs that.

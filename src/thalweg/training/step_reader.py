@@ -62,7 +62,7 @@ class StepReader:
     The source itself is further on when steps are queued, or when a signal interrupts a group.
 
     Attributes:
-        next_digest: That of the step after the position, if an earlier start has made it.
+        next_digest: The recorded digest of the next step's batches, if the run has made that step.
     """
 
     def __init__(self, source: BatchSource, position: Position, accumulate: int) -> None:
@@ -150,7 +150,10 @@ class StepReader:
 
 
 def _empty_if_it_fails_at_once(batches: Iterator[Any]) -> Iterator[Any]:
-    """A dataset may be unable to load its own state. If no anchor serves, its error comes again."""
+    """Yield nothing if the first batch raises, so that the next anchor is tried.
+
+    If none works, the last reading is not guarded, and raises the error again.
+    """
     try:
         first = next(batches)
     except Exception:

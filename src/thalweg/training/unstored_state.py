@@ -19,7 +19,7 @@ _FOR_CALLBACKS = "give the callback a state_dict and a load_state_dict"
 
 
 class UnstoredState:
-    """Notes their values now. What changes only in a DataLoader's workers is not seen.
+    """Watches such state from now on. What changes only in a DataLoader's workers is not seen.
 
     Attributes:
         has_dataset_changed: In this start of the run, or in an earlier one.
@@ -39,7 +39,7 @@ class UnstoredState:
         self.has_dataset_changed = False
 
     def mention_changes(self) -> None:
-        """Name each that has changed, once."""
+        """Give a notice for each watched value that has changed, once."""
         before = self._layers_and_hooks
         if before and (added := _layers_and_hooks(self._model).keys() - before.keys()):
             self._layers_and_hooks = None
@@ -69,7 +69,7 @@ class UnstoredState:
 
 
 def _layers_and_hooks(model: nn.Module) -> dict[tuple[str, int], Any]:
-    """Return them by a description and their `id`, which holding them keeps from being reused."""
+    """Return the layers and hooks by description and `id`. Holding them keeps the ids unique."""
     found = [(f"The layer {name!r}", layer) for name, layer in model.named_modules()]
     for name, layer in model.named_modules():
         found += ((f"A hook of {name or 'model'!r}", hook) for _, hook in module_hooks(layer))

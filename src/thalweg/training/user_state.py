@@ -46,7 +46,7 @@ class UserState:
 
     @property
     def has_iterator(self) -> bool:
-        """Whether some of it is used up by reading, which no backup can undo."""
+        """Whether it includes an iterator, whose progress no backup can undo."""
         iterators = (value for value in self._objects.values() if isinstance(value, Iterator))
         return any(not isinstance(value, IOBase) for value in iterators)
 
@@ -88,9 +88,9 @@ class UserState:
 
     @contextmanager
     def undoing_counts(self, undone: set[str], skip: Container[int]) -> Iterator[None]:
-        """Undo a block that changes nothing but numbers and tensors' entries, as in a count.
+        """Undo the block's changes if they are only to numbers and tensors' entries.
 
-        Anything else may be a set-up, which cannot be undone in part.
+        Any other change may be a lazy set-up, which cannot be undone in part, so all then stays.
 
         Args:
             undone: Gets the names of those numbers.

@@ -119,7 +119,7 @@ def jobs_of(given: Given) -> list[CheckedJob]:
 
 
 def apply(name: str, rule: Rule, jobs: Sequence[CheckedJob], outcome: Findings) -> None:
-    """Add a rule's result for these losses to `outcome`. It is tested if it is for any of them."""
+    """Add a rule's result to `outcome`. It counts as untested only if skipped for every loss."""
     found: dict[tuple[str, str], Finding] = {}
     reasons = []
     for job in jobs:
@@ -146,4 +146,4 @@ def check_jobs(jobs: Sequence[CheckedJob]) -> Findings:
         apply(name, rule, jobs, outcome)
     for name, count in (pair for job in jobs for pair in job.partly_read.items()):
         outcome.untested[f"The rest of {name}"] = f"only {count:,} samples could be read in time"
-    return Findings(outcome, outcome.passed, outcome.untested)
+    return Findings(outcome, outcome.passed, outcome.untested)  # which sorts them

@@ -33,7 +33,7 @@ NO_VALIDATION = "no validation data was given"
 
 @dataclass(frozen=True, kw_only=True)
 class Given:
-    """The user's objects.
+    """The user's objects and settings, which the checks of all losses share.
 
     Attributes:
         factory: What has built the model, if that is known.
@@ -59,7 +59,7 @@ class CheckedJob:
 
     Attributes:
         child: The name of the part that the loss trains. Empty if it is the only loss.
-        batches: The first two, if there are as many.
+        batches: The first two batches of training, or the only one.
         zeros: The parameters that start at 0, and have been given noise.
         partly_read: For each dataset that there was no time for, how many samples were read.
         datasets_of: For each finding whose samples are not training's, the dataset that has them.
@@ -128,7 +128,7 @@ class CheckedJob:
 
     @cached_property
     def pairs(self) -> list[Pair]:
-        """Those of the `influence` pass."""
+        """Each input with each target of the `influence` pass."""
         return pairs_in(self.influence)
 
     @cached_property
@@ -139,16 +139,16 @@ class CheckedJob:
 
     @cached_property
     def positions(self) -> Positions:
-        """Those of the `training` pass."""
+        """Where each entry of the batch goes in the `training` pass."""
         return Positions(self.training.batch, self.axes)
 
     @cached_property
     def predictions(self) -> list[Prediction]:
-        """Those of the `training` pass."""
+        """The outputs that the `training` pass compares with targets."""
         return predictions_in(self.training, self.positions)
 
     def require_predictions(self) -> list[Prediction]:
-        """Return them for a check that would see nothing without."""
+        """Return `predictions`, or skip the check if there are none."""
         if not self.predictions:
             raise CheckSkippedError(NO_TARGETS)
         return self.predictions
@@ -167,12 +167,12 @@ class CheckedJob:
 
     @cached_property
     def train_summary(self) -> Summary:
-        """That of the inputs and the targets."""
+        """A summary of the training set's inputs and targets."""
         return self.summary(self.given.train, 0.6)
 
     @cached_property
     def val_summaries(self) -> Mapping[str, Summary]:
-        """The same for each validation set, by its name."""
+        """A summary of each validation set, by its name."""
         if not (sets := self.given.val):
             raise CheckSkippedError(NO_VALIDATION)
         return {own.name: self.summary(own, 0.4 / len(sets)) for own in sets}
@@ -201,7 +201,7 @@ class CheckedJob:
 
         Args:
             definition: For a call within a library's layer, prefer the line that builds the layer.
-            layers: In place of the one that has made the call.
+            layers: The layers to name, in place of the one that has made the call.
         """
         name, line = self.definitions.name_of(call.module), call.line
         is_own = line is not None and line.file == _file_of(call.module)

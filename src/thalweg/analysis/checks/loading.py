@@ -28,7 +28,7 @@ class Batch:
     """A batch as it was loaded.
 
     Attributes:
-        given: What the sampler has given for it. None for a stream or a list.
+        given: The indices that the sampler has given for it. None for a stream or a list.
     """
 
     content: Any
@@ -40,7 +40,7 @@ class Dataset:
     """A loader or a list of batches, which can be read without leaving a trace.
 
     Attributes:
-        name: That of the user's argument.
+        name: The name of the user's argument, for messages.
         most_batches: Ends a stream that may have no end of its own.
         is_sure: False for data that is only presumed to be what `name` says.
     """

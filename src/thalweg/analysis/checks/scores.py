@@ -31,7 +31,8 @@ class Scores:
         errors: By task: the largest other logit less that of the label, the mean absolute
             residual, or the mean loss.
         labels: Empty unless there are classes.
-        outputs: With `targets`, a few columns of each. Classes are one-hot, and structures none.
+        outputs: A few columns of the outputs. Empty for structures.
+        targets: The same columns of the targets, which are one-hot for classes.
     """
 
     task: Task

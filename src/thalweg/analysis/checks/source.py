@@ -37,7 +37,7 @@ class Definitions:
 
     Args:
         factory: What has built the model, if that is known.
-        files: Others that may build it.
+        files: Where to look if the factory is not known.
     """
 
     def __init__(self, model: nn.Module, factory: object, files: Iterable[str]) -> None:

@@ -22,8 +22,8 @@ class Field:
 
     Attributes:
         digests: Equal for equal samples, however much padding follows them.
-        means: With `spreads`, of each sample's own values.
-        values: Those of the first samples. None if their sizes differ.
+        means: The mean of each sample's values. `spreads` has their standard deviation.
+        values: The whole rows of the first samples. None if their sizes differ.
     """
 
     digests: Tensor

@@ -39,7 +39,7 @@ class TrainedChecks:
     """Makes all checks of a run, causes before their effects. Use it within `borrowed`.
 
     Attributes:
-        lacking: What a fork would need, and an opened run does not have.
+        lacking: What a fork needs and `run` does not remember, such as its callbacks.
     """
 
     def __init__(self, run: Run, recorded: RecordedRun, given: Given, data: Data) -> None:
@@ -51,7 +51,7 @@ class TrainedChecks:
         self.jobs = jobs_of(given)
 
     def outcome(self) -> Findings:
-        """Apply the rules of `check`, and then these."""
+        """Apply the rules of `check`, and then those of the rate and the labels."""
         outcome = check_jobs(self.jobs)
         rules: dict[str, Rule] = {
             _RATE: self._rates,
@@ -69,7 +69,7 @@ class TrainedChecks:
                 outcome.untested[name] = "there are too few steps"
             else:
                 apply(name, rule, self.jobs, outcome)
-        return Findings(outcome, outcome.passed, outcome.untested)
+        return Findings(outcome, outcome.passed, outcome.untested)  # which sorts them
 
     def _lacking(self) -> Iterator[str]:
         remembered, recorded = arguments_of(self._run), self._recorded

@@ -23,10 +23,10 @@ class Baseline:
 
     Attributes:
         measure: What is bad in the step.
-        value: The recorded one. Infinite stands for any that is not finite.
+        value: The recorded value of that measure. Infinite stands for any that is not finite.
         level: Its ordinary size. NaN if the run has no ordinary step.
         noise: How much it ordinarily differs from step to step.
-        losses: The ordinary ones.
+        losses: The losses of the ordinary steps before it.
         drift: The first of the steps up to this one whose loss, gradient or rate stands out.
         earliest: The step after which this job, on this hardware, has taken over.
     """
@@ -49,7 +49,7 @@ class Baseline:
         """Tell a rise that is a fair share of the recorded one, or a spike in its own right.
 
         Args:
-            level: That of another state, if the value is from there.
+            level: The ordinary size in another state, if the value was measured there.
         """
         level = self.level if level is None else level
         rise = self.value - self.level
@@ -148,7 +148,7 @@ def _ordinary(run: RecordedRun, column: str, before: int) -> Floats:
 
 
 def _level(values: Floats) -> float:
-    """The recent median lags behind a falling loss, and the latest is raised by a drift."""
+    """Return the lower of two medians: a long one lags behind a fall, a short one drifts up."""
     return float(min(np.median(values), np.median(values[-FEWEST:]))) if len(values) else math.nan
 
 

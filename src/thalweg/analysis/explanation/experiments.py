@@ -35,7 +35,7 @@ class Observations:
         values: The measure, by the state ("bad" or "earlier") and the batches ("own" or "other").
         layers: Worst first, each with how many times its gradient has grown, or for the cause
             "state" how far its weights have moved.
-        state: The one that a remedy's fork starts from, after `fork_step`.
+        state: The state that a remedy's fork starts from, after `fork_step`.
     """
 
     cause: Cause
@@ -50,7 +50,7 @@ class Observations:
 
 
 class Experiments:
-    """Every rank has one, and comes to the same findings."""
+    """Measures the bad and a healthy state on both kinds of batches. Every rank has one."""
 
     def __init__(self, rerun: Rerun, baseline: Baseline) -> None:
         self._rerun, self._job, self._baseline = rerun, rerun.job, baseline
@@ -167,7 +167,7 @@ class Experiments:
         return _largest({name: ratio for name, ratio in ratios.items() if math.isfinite(ratio)})
 
     def _stability(self) -> Stability | None:
-        """Measure it on one healthy step's batches, where a single device can."""
+        """Measure stability on one healthy step's batches, where a single device can."""
         job = self._job
         if job.shards or job.objective.children or not self._others:
             return None

@@ -28,10 +28,10 @@ _FACTORS = (1 / 3, 1 / 10)
 
 @dataclass(frozen=True)
 class Trial:
-    """A short fork.
+    """The outcome of a short fork that has tried a remedy.
 
     Attributes:
-        step: The last that it has made.
+        step: The last step that it has made.
         loss: What it has reached, or the loss at which it has failed. None if it made no update.
     """
 
@@ -113,7 +113,7 @@ def _lower_rates(rerun: Rerun, baseline: Baseline, fork_step: int) -> Iterator[R
 
 
 def _steps_with(job: Job, samples: list[Any], among: set[int]) -> Iterator[int]:
-    """Yield those of the steps `among` that hold the first of the samples, and half of them all."""
+    """Yield the steps in `among` that hold the worst sample, and most suspects if they are many."""
     if not isinstance(job.source, IndexedSource) or not samples or len(among) < 2:
         return
     for step, indices in enumerate(islice(_indices_by_step(job.source, job), max(among)), 1):

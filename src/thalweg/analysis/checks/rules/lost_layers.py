@@ -96,7 +96,7 @@ def never_called(job: CheckedJob, trace: Trace, unused: dict[Tensor, str]) -> It
             yield Finding(
                 kind="no_gradient",
                 severity="problem",
-                title=f"The model never calls {quoted(layers)}, which so gets no gradient.",
+                title=f"No gradient reaches {quoted(layers)}, which the model never calls.",
                 evidence=f"“{called}”, which has the same shape, is called more than once.",
                 next_step="Call each layer in its place. If they are meant to share their "
                 "weights, delete the one that is not used.",

@@ -10,7 +10,7 @@ from thalweg.analysis.checks.tracing.graph import Call, Trace, Value
 from thalweg.runs.finding import Finding
 from thalweg.runs.wording import number
 
-# Each with whether its second argument is the axis of the classes.
+# The functions that take logits, and whether their second argument is the axis of the classes.
 _TAKE_LOGITS = {
     "cross_entropy": False,
     "binary_cross_entropy_with_logits": False,

@@ -29,7 +29,7 @@ class _Direction:
     """The forks to one side of one of the run's settings.
 
     Attributes:
-        length: Of each, as a share of the run.
+        length: The length of each fork, as a share of the run.
         gain: The share of a fork's fall that the run must have missed. Most sound runs would be
             faster at a higher rate, so more is asked of that.
         large: A gain, as a share of the first loss, that counts although the fork stays above
@@ -88,11 +88,11 @@ class RateSearch:
     budget: Budget
 
     def findings(self, held_out: float, share: float) -> Iterator[Finding]:
-        """Yield one if a fork that is shorter than the run ends far lower.
+        """Yield a finding if a fork that is shorter than the run ends far lower.
 
         Args:
             held_out: What `evaluate` gives for the run's weights, which the fork must beat too.
-            share: Of the first loss, from which a fall counts. Any rate learns the targets' mean.
+            share: Measure a fall from this share of the first loss, as any rate learns the mean.
         """
         losses = self._losses_of_run()
         if len(losses) < _FEWEST_STEPS:

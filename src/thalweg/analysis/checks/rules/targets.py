@@ -48,7 +48,7 @@ def target_range(job: CheckedJob) -> Iterator[Finding]:
                 kind="target_range",
                 severity="problem",
                 title=f"The targets do not suit {call.name}.",
-                evidence=f"It expects {wanted}. These run from {low} to {high}, and are not such.",
+                evidence=f"It expects {wanted}. These are not, and run from {low} to {high}.",
                 next_step="Encode the targets as it expects: divide a mask by 255, or map the "
                 "labels. Several labels for one sample need binary_cross_entropy_with_logits.",
                 **job.at(call),
@@ -75,7 +75,7 @@ def loss_sign(job: CheckedJob) -> Iterator[Finding]:
 
 
 def _expected(name: str, targets: Tensor) -> str | None:
-    """Say what the criterion expects, if these are not such."""
+    """Say what the criterion expects, if the targets are something else."""
     if name in _TAKE_SIGNS:
         return None if (targets.abs() == 1).all() or (targets < 0).any() else "1 and -1"
     if not targets.is_floating_point():

@@ -23,9 +23,9 @@ class Value:
     """A tensor as it was at one moment, and what it was computed from.
 
     Attributes:
-        call: The one that made it. None for the batch's tensors, parameters and constants.
+        call: The call that made it. None for the batch's tensors, parameters and constants.
         leaf: The tensor itself, if it is a parameter or is trained like one.
-        places: Of the batch's tensors that it comes from, in the order of `tensors(batch)`.
+        places: The batch's tensors that it comes from, as indices into `tensors(batch)`.
         is_learnt: It comes from a parameter.
         is_hidden: It has passed a layer.
         edge: Where autograd can be asked for its gradient.
@@ -67,7 +67,7 @@ class Call:
     Attributes:
         operands: The tensors behind `inputs`. With `args` and `result`, they are dropped between
             two layers, so that a record holds little more than a training step does.
-        line: The innermost of the user's code.
+        line: The innermost line of the user's code.
         module: The innermost of the model's modules. None if the loss itself made the call.
         is_layer: It applies a matrix of weights, as a convolution or an embedding does.
         is_inner: A layer follows it.
@@ -137,7 +137,7 @@ class Trace:
 
     @cached_property
     def head(self) -> list[Call]:
-        """Those of them that come after the last layer."""
+        """The `used` calls that come after the last layer."""
         return [call for call in self.used if not (call.is_inner or call.is_layer)]
 
     @cached_property

@@ -27,7 +27,7 @@ class Input:
     """Some of the batch, where it enters the model.
 
     Attributes:
-        numbers: Those of its entries in the batch.
+        numbers: The numbers that `Positions` gives to its entries.
         tokens: Their values, if they are integers, after any masking that the loss has done.
     """
 
@@ -60,7 +60,7 @@ class Influence:
         """Return how much half of the samples' outputs depend on their own inputs, and on others'.
 
         Args:
-            samples: The one that each output belongs to, or -1.
+            samples: The sample that each output belongs to, or -1.
         """
         own = other = 0.0
         for first in (True, False):

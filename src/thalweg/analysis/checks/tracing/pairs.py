@@ -18,8 +18,9 @@ class Pair:
     """One input and one target, as tables with a row for each sample.
 
     Attributes:
-        inputs: With `targets`, NaN where an entry is not given to the model, or is not scored.
-        columns: Those of the targets that are scored.
+        inputs: NaN where an entry is not given to the model.
+        targets: NaN where an entry is not scored.
+        columns: The columns of `targets` that are scored.
     """
 
     def __init__(self, influence: Influence, prediction: Prediction, index: int) -> None:
@@ -82,7 +83,7 @@ class Pair:
         correlations = wanted @ centred / (wanted.norm() * centred.norm(dim=0))
         if len(alike := (correlations.abs() > 1 - 1e-10).nonzero()) != 1:
             return None
-        # A made-up task multiplies by a round number. A standard deviation is none.
+        # A synthetic task multiplies by a round number, which a standard deviation is not.
         factor = float(wanted.norm() / centred[:, alike[0]].norm())
         return None if math.isclose(factor, float(f"{factor:.2g}"), rel_tol=1e-5) else int(alike[0])
 

@@ -126,7 +126,7 @@ class Positions:
         return numbers
 
     def _joined(self, call: Call, value: Value) -> Tensor | None:
-        """Return those of the operand that gives the values, if all agree on the samples."""
+        """Return the numbers of the operand that gives the values, if all agree on the samples."""
         masks_last = sorted(call.inputs, key=lambda one: one.dtype == torch.bool)
         known = (numbers for numbers in map(self.of, masks_last) if numbers is not None)
         found = [one for numbers in known if (one := _expanded(numbers, value.shape)) is not None]

@@ -22,7 +22,7 @@ class Prediction:
     Attributes:
         call: A criterion, or the arithmetic that stands for one.
         scores: The entries that the loss is made from. They are `outputs`, or some of them.
-        numbers: Those of their targets in the batch. They broadcast to `scores`.
+        numbers: The numbers that `Positions` gives to the targets. They broadcast to `scores`.
     """
 
     call: Call
@@ -74,7 +74,7 @@ class Prediction:
 
 
 def predictions_in(trace: Trace, positions: Positions) -> list[Prediction]:
-    """Return those of torch's criteria, or failing that, those of a loss that is written out."""
+    """Find the predictions in torch's criteria, or else in a loss that is written by hand."""
     for names in (operations.CRITERIA, _BY_HAND):
         calls = (call for call in trace.head if call.name in names)
         if found := [one for call in calls if (one := _prediction(call, trace, positions))]:

@@ -164,7 +164,7 @@ class _Recorder(TorchFunctionMode):
         return any(frame.f_code is _APPLY for frame in self._frames())
 
     def _frames(self) -> Iterator[FrameType]:
-        """Yield those of the pass, from the innermost."""
+        """Yield the stack frames of the pass, the innermost first."""
         frame = sys._getframe().f_back
         while frame and frame is not self._base:
             yield frame
