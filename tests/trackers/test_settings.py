@@ -1,6 +1,7 @@
 import dataclasses
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import example, given
@@ -53,6 +54,8 @@ def test_neither_trackers_nor_their_process_import_anything_heavy_to_start():
         (lambda: MLflow("sqlite:///a.db", 3), TypeError, "experiment"),
         (lambda: MLflow("sqlite:///a.db", timeout=0), ValueError, "timeout"),
         (lambda: TensorBoard("s3://bucket"), ValueError, "local folder"),
+        (lambda: TensorBoard(Path("s3://bucket")), ValueError, "is a URL"),
+        (lambda: WandB("a", dir="s3://bucket"), ValueError, "local folder"),
         (lambda: TensorBoard(None), TypeError, "must name a folder"),
         (lambda: WandB("team/digits"), ValueError, "'team/digits'. A team goes in entity="),
         (lambda: WandB(None), TypeError, "project must be a name"),

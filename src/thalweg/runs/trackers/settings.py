@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from thalweg.core import checks
+from thalweg.core import checks, files
 from thalweg.runs.trackers import names, uris
 from thalweg.runs.trackers.custom import Custom
 from thalweg.runs.trackers.protocol import Point, RunInfo
@@ -103,13 +103,7 @@ class TensorBoard(_BuiltIn):
     timeout: float = 30.0
 
     def __post_init__(self) -> None:
-        if not isinstance(self.path, str | os.PathLike):
-            raise TypeError(f"TensorBoard's path must name a folder, got {self.path!r}.")
-        if "://" in str(self.path):
-            raise ValueError(
-                f"TensorBoard's path must be a local folder, got {uris.public(str(self.path))!r}."
-            )
-        object.__setattr__(self, "path", Path(self.path).expanduser().resolve())
+        object.__setattr__(self, "path", _local_folder("TensorBoard's path", self.path))
         object.__setattr__(self, "timeout", checks.check_positive("timeout", self.timeout))
         _require("tensorboard")
 
@@ -155,9 +149,7 @@ class WandB(_BuiltIn):
         if self.mode not in (None, "online", "offline"):
             raise ValueError(f'WandB\'s mode must be "online" or "offline", got {self.mode!r}.')
         folder = os.environ.get("WANDB_DIR", ".") if self.dir is None else self.dir
-        if not isinstance(folder, str | os.PathLike):
-            raise TypeError(f"WandB's dir must name a folder, got {folder!r}.")
-        object.__setattr__(self, "dir", Path(folder).expanduser().resolve())
+        object.__setattr__(self, "dir", _local_folder("WandB's dir", folder))
         object.__setattr__(self, "timeout", checks.check_positive("timeout", self.timeout))
         _require("wandb")
 
@@ -216,6 +208,15 @@ def prepared(tracker: _BuiltIn) -> ModuleType:
 def writer_of(tracker: BuiltIn) -> Any:
     """Return the `Writer` of a tracker that has been started."""
     return tracker._writer
+
+
+def _local_folder(argument: str, folder: object) -> Path:
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"{argument} must name a folder, got {folder!r}.")
+    if "://" in str(folder):
+        raise ValueError(f"{argument} must be a local folder, got {uris.public(str(folder))!r}.")
+    files.refuse_url(path := Path(folder).expanduser())
+    return path.resolve()
 
 
 def _require(extra: str) -> None:
