@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import thalweg as tw
 from thalweg.core.fingerprint import fingerprint
 from thalweg.diagnostics.store import DiagnosticsStore
-from thalweg.runs.explanations import read_explanations
+from thalweg.runs.explanations import StoredExplanation, read_explanations
 from thalweg.runs.maintenance import damage
 from thalweg.runs.stored_checks import StoredChecks
 
@@ -247,3 +247,19 @@ def test_stored_checks_open(tmp_path):
     assert (on_samples.kind, on_samples.samples, stored.step) == ("suspect_samples", (17,), 4)
     assert stored.previews["suspect_samples"][0].image
     assert "Samples do not mix" in stored.outcome.passed
+
+
+def test_checks_and_explanations_open_with_a_file_name_that_is_not_utf_8(tmp_path):
+    name = "caf\udce9.png"  # as `os.listdir` gives a name in Latin-1
+    finding = tw.Finding(kind="leak", title="", evidence=name, next_step="", samples=(name,))
+    checks = StoredChecks(step=1, findings=[finding], passed=[], untested={}, previews={})
+    checks.save(tmp_path)
+    assert StoredChecks.read(tmp_path) == checks
+
+    lists = {"samples": [name], "layers": [], "evidence": [name], "previews": []}
+    explained = StoredExplanation(
+        step=1, loss="9.0", cause="data", next_step="", remedy=None, **lists
+    )
+    explained.save(tmp_path)
+    history = {"step": np.array([1]), "train/loss": np.array([9.0])}
+    assert read_explanations(tmp_path, history) == {1: explained}

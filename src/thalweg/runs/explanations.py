@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic_core import from_json
+from pydantic import TypeAdapter
 
 from thalweg.core import files
 from thalweg.core.checks import too_new
@@ -16,7 +16,7 @@ from thalweg.engine.recipe import Recipe
 from thalweg.optim.schedules import Lowered
 from thalweg.runs.checkpoints import step_path, stored_steps
 from thalweg.runs.metrics import History
-from thalweg.runs.record import built, plain
+from thalweg.runs.record import plain
 
 Cause = Literal["data", "state", "both", "not_reproduced"]
 
@@ -35,9 +35,9 @@ class Remedy:
     """A change to a recipe, and the step after which a fork should make it.
 
     Attributes:
-        factor: For all rates.
-        ceiling: The highest rate that a schedule which is a function may give.
-        peak: That of such a schedule, if groups follow it.
+        factor: Multiplies every learning rate.
+        ceiling: The highest learning rate that a schedule which is a function may give.
+        peak: The highest value of such a schedule, if parameter groups follow it.
     """
 
     fork_step: int
@@ -80,10 +80,10 @@ class Preview:
 
 @dataclass(frozen=True, kw_only=True)
 class StoredExplanation:
-    """The content of a file.
+    """The content of one step's file.
 
     Attributes:
-        loss: The step's, as recorded. A resume may make the step again, and otherwise.
+        loss: The step's recorded loss, which shows if a resume has since made the step otherwise.
         evidence: Sentences on the experiments.
         next_step: Sentences on the remedy and its trial, or on what else to do.
     """
@@ -99,7 +99,7 @@ class StoredExplanation:
     previews: list[Preview]
 
     def save(self, run: Path) -> None:
-        """Store it in the run's folder."""
+        """Write the file into the run's folder."""
         content = {"format": _FORMAT} | plain(dataclasses.asdict(self))
         files.write_text(
             step_path(run / _FOLDER, self.step, _SUFFIX), json.dumps(content, indent=2)
@@ -107,15 +107,15 @@ class StoredExplanation:
 
 
 def read_explanations(run: Path, history: History) -> dict[int, StoredExplanation]:
-    """Return by step those that are about the steps in `history`."""
+    """Return the stored explanations by step, less those whose loss `history` no longer has."""
     found = {}
     for step in stored_steps(run / _FOLDER, _SUFFIX):
         path = step_path(run / _FOLDER, step, _SUFFIX)
         try:
-            content = from_json(path.read_bytes())
+            content = json.loads(path.read_bytes())
             is_too_new = content["format"] > _FORMAT
-            stored = None if is_too_new else _built(content)
-        except (ValueError, KeyError, TypeError):
+            stored = None if is_too_new else TypeAdapter(StoredExplanation).validate_python(content)
+        except (ValueError, KeyError, TypeError, RecursionError):
             warn(f"{path} is damaged, and is left out. Explain that step again.")
             continue
         if stored is None:
@@ -125,20 +125,6 @@ def read_explanations(run: Path, history: History) -> dict[int, StoredExplanatio
     return found
 
 
-def _built(content: dict[str, Any]) -> StoredExplanation:
-    remedy = content["remedy"] and built(Remedy, content["remedy"])
-    previews = [built(Preview, preview) for preview in content["previews"]]
-    if content["cause"] not in TITLES:
-        raise ValueError(content["cause"])
-    if not all(isinstance(content[name], list) for name in ("samples", "layers", "evidence")):
-        raise TypeError("a list is expected")
-    texts = [content["next_step"], *content["evidence"], *(one.caption for one in previews)]
-    texts += [part for one in previews for part in (one.text, one.image) if part is not None]
-    if not all(isinstance(text, str) for text in texts):
-        raise TypeError("text is expected")
-    return built(StoredExplanation, content | {"remedy": remedy, "previews": previews})
-
-
 def _rounded(rate: float) -> float:
-    """So that the rate which is printed is the one that was tried."""
+    """Round a learning rate, so that the one which is printed is the one that was tried."""
     return float(f"{rate:.3g}")

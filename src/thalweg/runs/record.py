@@ -145,10 +145,10 @@ class Record:
 
     @classmethod
     def _checked(cls, content: dict[str, Any]) -> "Record":
-        record = built(cls, content)
-        record.evidence = content.get("evidence") and built(Evidence, content["evidence"])
-        record.verified = [built(Verification, entry) for entry in content.get("verified", ())]
-        record.parent = content.get("parent") and built(Parent, content["parent"])
+        record = _built(cls, content)
+        record.evidence = content.get("evidence") and _built(Evidence, content["evidence"])
+        record.verified = [_built(Verification, entry) for entry in content.get("verified", ())]
+        record.parent = content.get("parent") and _built(Parent, content["parent"])
         record.summary = {name: float(value) for name, value in record.summary.items()}
         tables = (
             record.recipe,
@@ -169,7 +169,7 @@ class Record:
         return record
 
 
-def built(kind: type[T], content: dict[str, Any]) -> T:
+def _built(kind: type[T], content: dict[str, Any]) -> T:
     """Build a dataclass, without the entries that a later release has added."""
     names = {entry.name for entry in dataclasses.fields(kind)}  # type: ignore[arg-type]
     return kind(**{name: content[name] for name in names & content.keys()})

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import TypeAdapter
-from pydantic_core import from_json
 
 from thalweg.core import files
 from thalweg.core.checks import too_new
@@ -41,25 +40,25 @@ class StoredChecks:
         return Findings(self.findings, self.passed, self.untested)
 
     def save(self, run: Path) -> None:
-        """Store it in the run's folder."""
+        """Write the file into the run's folder."""
         content = {"format": _FORMAT} | plain(dataclasses.asdict(self))
         files.write_text(_path(run), json.dumps(content, indent=2))
 
     @classmethod
     def read(cls, run: Path) -> "StoredChecks | None":
-        """Return those of a run, or None if it has not been checked.
+        """Return a run's stored checks, or None if it has not been checked.
 
         Raises:
             ValueError: The file is damaged, or from a later release.
         """
         path = _path(run)
         try:
-            content = from_json(path.read_bytes())
+            content = json.loads(path.read_bytes())
             if content["format"] <= _FORMAT:
                 return TypeAdapter(cls).validate_python(content)
         except FileNotFoundError:
             return None
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise ValueError(f"{path} is damaged. Diagnose the run again, with train=.") from None
         raise too_new(path, content["format"], _FORMAT)
 
