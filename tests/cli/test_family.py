@@ -82,7 +82,7 @@ def test_diff_ends_with_the_first_difference(here, parent):
 
     alike = "Their steps are the same up to 12, the last that both have made."
     assert last_line(parent) == last_line(same) == alike
-    assert last_line(slow) == "They part at step 5, in the rate. It is 0.05 and 0.01."
+    assert last_line(slow) == "They part at step 5, in the learning rate. It is 0.05 and 0.01."
     assert last_line(skipping).startswith("They part at step 7, in the samples.")
     rows = cells(here("diff", parent.id, same.id).out)[1:-1]
     assert rows == [["parent", "-", parent.id], ["fork_step", "-", "4"]]

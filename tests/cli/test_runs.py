@@ -126,7 +126,7 @@ def test_diff_shows_only_what_differs(here):
     assert set(rows) == {"name", "recipe.lr", "config.depth", "train/loss", "val/loss"}
     assert rows["recipe.lr"] == ["0.05", "0.01"]
     assert lines[-2].endswith("differ in: loss.")
-    assert lines[-1] == "They part at step 1, in the rate. It is 0.05 and 0.01."
+    assert lines[-1] == "They part at step 1, in the learning rate. It is 0.05 and 0.01."
     assert "the same" in here("diff", "quick", "quick").out
 
 

@@ -68,7 +68,8 @@ def test_a_step_that_a_fork_has_from_its_parent_is_passed_over_whatever_its_reci
 
 def test_a_groups_rate_counts():
     runs = [fit(own=recipe(groups=[tw.Group("0.*", start=start)])) for start in (3, 5)]
-    assert str(tw.first_difference(*runs)).startswith("They part at step 4, in the rate. That of")
+    said = str(tw.first_difference(*runs))
+    assert said.startswith("They part at step 4, in the learning rate. That of")
 
 
 def test_runs_with_the_same_steps_do_not_part_however_far_they_are():

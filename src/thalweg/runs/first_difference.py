@@ -1,4 +1,4 @@
-"""Where two runs part, from their records alone."""
+"""Finding the first step in which two runs differ, from their folders alone."""
 
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -34,7 +34,8 @@ class Difference:
     evidence: str
 
     def __str__(self) -> str:
-        return f"They part at step {self.step:,}, in the {self.what}. {self.evidence}"
+        what = "learning rate" if self.what == "rate" else self.what
+        return f"They part at step {self.step:,}, in the {what}. {self.evidence}"
 
 
 def first_difference(a: RunSource, b: RunSource) -> Difference | None:
@@ -50,7 +51,7 @@ def first_difference(a: RunSource, b: RunSource) -> Difference | None:
         >>> with tempfile.TemporaryDirectory() as root:
         ...     recipes = tw.Recipe(steps=4), tw.Recipe(steps=4, schedule=lambda t: 1e-3 / (t + 1))
         ...     print(first_difference(*(tw.fit(*job, one, root=root) for one in recipes)))
-        They part at step 2, in the rate. It is 0.001 and 0.0005.
+        They part at step 2, in the learning rate. It is 0.001 and 0.0005.
     """
     sides = _Side(as_run(a)), _Side(as_run(b))
     if not (count := min(side.steps for side in sides)):
@@ -76,7 +77,7 @@ class _Side:
 
 
 def _in_steps(a: _Side, b: _Side, count: int) -> Difference | None:
-    """Return the earliest, and within a step the cause before its effects."""
+    """Return the earliest difference, and within a step the cause before its effects."""
     found: list[Difference] = []
 
     def note(differs: NDArray[Any], what: What, evidence: str, *values: NDArray[Any]) -> None:
@@ -90,7 +91,7 @@ def _in_steps(a: _Side, b: _Side, count: int) -> Difference | None:
         subject = subject.replace("{", "{{").replace("}", "}}")
         note(np.ma.filled(differs, False), what, f"{subject} is {{}} and {{}}.", ours, theirs)
 
-    note(a.passed_over(count) != b.passed_over(count), "samples", "One of them passes over them.")
+    note(a.passed_over(count) != b.passed_over(count), "samples", "One run has them in skip_steps.")
     samples = [read_digests(side.directory.samples, 1, count, columns=1)[:, 0] for side in (a, b)]
     note(_known_to_differ(*samples), "samples", "The indices, or their order, are not the same.")
     # A batch's digest is that of its shards, so it follows the number of ranks.
@@ -101,7 +102,7 @@ def _in_steps(a: _Side, b: _Side, count: int) -> Difference | None:
         note(_known_to_differ(*batches), "batch content", evidence)
     starts = {side.record.fingerprint.get(identity.WEIGHTS) for side in (a, b)}
     if len(starts) > 1 and not (a.record.parent or b.record.parent):
-        found.append(Difference(1, "weights", "They start from other ones."))
+        found.append(Difference(1, "weights", "Their initial weights differ."))
     compare("lr", "rate", "It")
     if all("groups" in side.record.recipe for side in (a, b)):
         for name in sorted(n for n in a.history.keys() & b.history.keys() if n.startswith("lr/")):
@@ -128,13 +129,13 @@ def _in_stored_weights(a: _Side, b: _Side, last: int) -> Difference | None:
     if steps and differ(steps[-1]):
         place = bisect_left(steps, True, key=differ)
         step, earlier = steps[place], steps[place - 1] if place else 0
-        unseen = f" No snapshot after step {earlier:,} shows since when." * (step > earlier + 1)
-        return Difference(step, "weights", f"Each number of the step is the same.{unseen}")
+        unseen = f" It may have begun at any step after {earlier:,}." * (step > earlier + 1)
+        return Difference(step, "weights", f"The step's recorded numbers are the same.{unseen}")
     results = [
         (side.record.weights or {}).get("fingerprint")
         for side in (a, b)
         if side.record.status == "finished" and side.steps == last and not side.record.best_step
     ]
     if len(set(results)) > 1:
-        return Difference(last, "weights", "Each number of each step is the same.")
+        return Difference(last, "weights", "Every step's recorded numbers are the same.")
     return None
