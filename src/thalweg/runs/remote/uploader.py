@@ -19,7 +19,7 @@ from thalweg.runs.remote.store import StoreError
 from thalweg.runs.remote.working_copy import WorkingCopy
 
 _POLL = 0.2  # seconds between looks for a new checkpoint
-_LONGEST_GAP = 60.0  # seconds for which the metrics wait for one
+_LONGEST_GAP = 60.0  # seconds after which changes are uploaded without a new checkpoint
 _LARGE = 10**8  # bytes
 _LONGEST_PAUSE = 10.0  # seconds between tries in an outage
 # At the end, an outage is waited out for this share of the work's time, within these seconds.
@@ -27,7 +27,7 @@ _PATIENCE_SHARE, _LEAST_PATIENCE, _MOST_PATIENCE = 0.1, 20.0, 3600.0
 
 
 class Uploader:
-    """Two threads serve the block, so that no long upload lets the lease expire.
+    """Uploads changes during the block. A second thread renews the lease, even in a long upload.
 
     However the block ends, the rest is uploaded and the lease is given up. If that fails, the
     working copy stays ahead of the store, and its next user uploads it.
@@ -47,19 +47,19 @@ class Uploader:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        with _held_back_signals(are_dropped=error is not None) as signals, _noting_ctrl_c() as keys:
+        with _noting_signals(deliver_later=error is None) as signals:
             is_stopping = error is not None and not isinstance(error, Exception)
             try:
                 self._has_ended.set()
                 self._announce_rest()
                 self._uploading.join()
-                self._finish(lambda: is_stopping or bool(signals or keys))
+                self._finish(lambda: is_stopping or bool(signals))
             except (OSError, ValueError) as failure:
                 message = (
                     f"{failure} The run is not stored yet, but its local copy {self._copy.path} "
                     "has everything. Start the job again on this machine to upload it."
                 )
-                if error is not None or signals or keys:  # the process may end before it is shown
+                if error is not None or signals:  # the process may end before it is shown
                     logger.warning(message)
                 if error is None:
                     raise StoreError(message) from None
@@ -139,41 +139,38 @@ class Uploader:
 
 
 @contextmanager
-def _held_back_signals(*, are_dropped: bool) -> Iterator[list[int]]:
-    """Let the last uploads end, although a launcher signals rank 0 once another rank has exited."""
-    received: list[int] = []
-    previous = {}
-    if threading.current_thread() is threading.main_thread():
-        numbers = [own for own in signal.Signals if own.name in ("SIGTERM", "SIGURG")]
-        previous = {n: signal.signal(n, lambda number, _: received.append(number)) for n in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-        if received and not are_dropped:
-            signal.raise_signal(received[0])
+def _noting_signals(*, deliver_later: bool) -> Iterator[list[int]]:
+    """Yield the list of signals that arrive, so that a wait for the store can end early.
 
+    SIGTERM and SIGURG are held back, since a launcher sends them to rank 0 once another rank has
+    exited, and the last uploads must still end. Ctrl-C reaches its handler at once. `Stopper`
+    cannot do this job, since a run is also locked outside training, as by `clean` and `report`.
 
-@contextmanager
-def _noting_ctrl_c() -> Iterator[list[int]]:
-    """Its handler still runs at once, but may only put it off until the block has ended."""
+    Args:
+        deliver_later: Raise the first signal that was held back when the block ends.
+    """
     received: list[int] = []
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield received
-        return
+    on_ctrl_c = signal.getsignal(signal.SIGINT)
 
     def note(number: int, frame: FrameType | None) -> None:
         received.append(number)
-        handler(number, frame)
+        if number == signal.SIGINT and callable(on_ctrl_c):
+            on_ctrl_c(number, frame)
 
-    signal.signal(signal.SIGINT, note)
+    names = ["SIGTERM", "SIGURG", "SIGINT"] if callable(on_ctrl_c) else ["SIGTERM", "SIGURG"]
+    previous = {}
     try:
+        if threading.current_thread() is threading.main_thread():
+            for number in (own for own in signal.Signals if own.name in names):
+                previous[number] = signal.signal(number, note)
         yield received
     finally:
-        if signal.getsignal(signal.SIGINT) is note:  # or the handler has set another
-            signal.signal(signal.SIGINT, handler)
+        for number, handler in previous.items():
+            if signal.getsignal(number) is note:  # or Ctrl-C's handler has set another
+                signal.signal(number, handler or signal.SIG_DFL)
+        held_back = [number for number in received if number != signal.SIGINT]
+        if held_back and deliver_later:
+            signal.raise_signal(held_back[0])
 
 
 def _thread(target: Callable[[], None]) -> threading.Thread:
