@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from thalweg.core import files
@@ -177,17 +177,18 @@ def _read(folder: Path) -> _Index:
         return _Index(problem=problem)
     try:
         if (version := content["format"]) <= _FORMAT:
-            entries = {_inside(name): _parsed(entry) for name, entry in content["files"].items()}
-            return _Index(entries, set(map(_inside, content["damaged"])), problem, set(entries))
+            entries = {inside_run(name): _parsed(e) for name, e in content["files"].items()}
+            return _Index(entries, set(map(inside_run, content["damaged"])), problem, set(entries))
     except (ValueError, KeyError, TypeError, AttributeError):
         return _Index(problem=f"{path} is damaged")
     raise too_new(path, version, _FORMAT)
 
 
-def _inside(name: str) -> str:
-    """Refuse a name by which someone else's run would have us read another file."""
-    if (path := PurePosixPath(name)).is_absolute() or ".." in path.parts:
-        raise ValueError(f"{name} is outside the run")
+def inside_run(name: str) -> str:
+    """Return a file's name from an index or a commit, unless it leads outside the run's folder."""
+    path = Path(name)
+    if path.anchor or ".." in path.parts or not path.parts or "\\" in name:
+        raise ValueError(f"{name!r} is outside the run")
     return name
 
 

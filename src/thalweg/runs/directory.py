@@ -29,7 +29,7 @@ from thalweg.weights.bits import share_frozen
 from thalweg.weights.entries import entries_in
 from thalweg.weights.references import MODEL
 
-_RESULTS = EMA, CALLBACKS = "ema.safetensors", "callbacks.safetensors"
+EMA, CALLBACKS = "ema.safetensors", "callbacks.safetensors"
 
 _LOCK_TIMEOUT = 2.0  # seconds: readers hold the lock for an instant, to see if anyone else does
 
@@ -93,7 +93,7 @@ class RunDirectory:
             if (copy := remote.copy_of(self.path)) is None:
                 yield WriteAccess()
                 return
-            access = WriteAccess(lease := copy.take_lease(remote.is_record))
+            access = WriteAccess(lease := copy.take_lease(remote.has_no_weights))
             with Uploader(copy, lease, access.writing):
                 yield access
 
@@ -175,7 +175,7 @@ class RunDirectory:
         """Say what is wrong with a finished run's weights or further results, if anything."""
         remote.fetch(self.path)
         checksums = {MODEL: (record.weights or {}).get("sha256", "")}
-        checksums |= {name: record.results[name] for name in _RESULTS if name in record.results}
+        checksums |= {name: own for name, own in record.results.items() if name in (EMA, CALLBACKS)}
         problems = (file_damage(self.path / name, own) for name, own in checksums.items())
         return next(filter(None, problems), None)
 

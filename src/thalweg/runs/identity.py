@@ -31,10 +31,9 @@ from thalweg.core.fingerprint.stamps import is_text_or_stamp
 from thalweg.data.sampler_order import index_sampler
 from thalweg.runs import part_names
 from thalweg.runs.file_hashing import stamp_of
-from thalweg.runs.part_names import FROZEN
 from thalweg.runs.survey import Survey
 
-WEIGHTS, FORK = "initial weights", part_names.FORK
+WEIGHTS, FORK = part_names.WEIGHTS, part_names.FORK
 CODE_PARTS = ("model", "loss")
 DATA_PARTS = ("dataset", "collate_fn", "sampler", "loader")
 
@@ -114,7 +113,7 @@ class Objects:
         self._digest_parts([part for part in self.objects if part not in self._arrived])
         arrived = {part: self._arrived[part].digest for part in self.objects}
         trainable = [p.requires_grad for p in models.parameters_of(self._model).values()]
-        frozen = {FROZEN: fingerprint(trainable, "model", format_1=True).digest}
+        frozen = {part_names.FROZEN: fingerprint(trainable, "model", format_1=True).digest}
         return self._batching | arrived | frozen
 
     def content(self) -> str:

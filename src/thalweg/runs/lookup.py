@@ -77,8 +77,8 @@ def candidates(root: Path, job: Record, format_1: Record | None) -> tuple[list[F
             RunDirectory(folder).record()  # raises if it is unreadable, rather than train again
     own, others = [], []
     # All are searched, since a run that was renamed or continued on purpose bears another name.
-    named = (run for run in records_in(root) if run[1].name == job.name)
-    for folder, record in sorted(named, key=lambda r: (r[1].last_started, r[0]), reverse=True):
+    same_name = (run for run in records_in(root) if run[1].name == job.name)
+    for folder, record in sorted(same_name, key=lambda r: (r[1].last_started, r[0]))[::-1]:
         described = job if record.evidence else format_1
         if described and _is_own(folder, record, described):
             own.append((folder, record))

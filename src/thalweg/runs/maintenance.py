@@ -49,8 +49,8 @@ def clean(folder: Path, kinds: Sequence[str], *, force: bool = False) -> int:
         record = _record(folder)
         if not force:
             _require_finished(record)
-        if not force and (problem := directory.weights_damage(record)):
-            raise StillNeededError(f"{problem}, and only a checkpoint can restore it.")
+            if problem := directory.weights_damage(record):
+                raise StillNeededError(f"{problem}, and only a checkpoint can restore it.")
         changing = [*targets, directory.base.path, directory.checksums.path]
         before = sum(size_in_run(folder, path) for path in changing)
         if directory.snapshots.folder in targets:

@@ -77,10 +77,9 @@ class MediaFiles:
         return [path for path in self.path.glob("[!.]*") if _is_own(path) and path.is_dir()]
 
     def _save(self, step: int, name: str, suffix: str, content: bytes) -> None:
-        if not isinstance(name, str):
-            raise TypeError(f'A text or an image needs a name such as "samples", got {name!r}.')
-        if not name.strip():
-            raise ValueError(f'A text or an image needs a name such as "samples", got {name!r}.')
+        if not (isinstance(name, str) and name.strip()):
+            kind = ValueError if isinstance(name, str) else TypeError
+            raise kind(f'A text or an image needs a name such as "samples", got {name!r}.')
         folder = self.path / _folder_name(name)
         if not (folder / _NAME).exists():
             files.write_text(folder / _NAME, json.dumps(name))

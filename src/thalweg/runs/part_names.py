@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-FROZEN, FORK = "frozen parameters", "fork"
+WEIGHTS, FROZEN, FORK = "initial weights", "frozen parameters", "fork"
 
 
 def differing_keys(tables: Sequence[Mapping[str, object]]) -> list[str]:

@@ -90,7 +90,7 @@ class Run:
         if (copy := remote.copy_of(self.path)) and not copy.state().is_writing:
             with suppress(StoreError):  # then the last that is known will do
                 if Record.read(self.path).status != "finished":
-                    copy.pull(remote.is_record)
+                    copy.pull(remote.has_no_weights)
         # In this order, a run that finishes in between is not taken for a killed one.
         abandoned = RunDirectory(self.path).is_abandoned()
         status = Record.read(self.path).status

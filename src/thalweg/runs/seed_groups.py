@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from thalweg.core.settings import dotted
-from thalweg.runs.part_names import differing_keys
+from thalweg.runs.part_names import WEIGHTS, differing_keys
 
-_WEIGHTS, _SAMPLER = "initial weights", "sampler"
+_SAMPLER = "sampler"
 _DATA = ("dataset", "loader", "val")
 # Stored with the recipe, but no part of a job's identity.
 _NOT_COMPARED = ("recipe.compile", "recipe.activation_checkpointing")
@@ -93,7 +93,7 @@ def _job(place: int, record: Mapping[str, Any]) -> _Job:
     seeds = {name: value for name, value in settings.items() if is_seed(name)}
     # A job file builds its data under the seed, and a script that records a seed may do so.
     seeds_data = "config.data.from" in settings or any(n.startswith("config.") for n in seeds)
-    may_differ = (_WEIGHTS, _SAMPLER, *(_DATA if seeds_data else ()))
+    may_differ = (WEIGHTS, _SAMPLER, *(_DATA if seeds_data else ()))
     same = [(n, v) for n, v in settings.items() if not is_seed(n) and n not in _NOT_COMPARED]
     # A table of the config is one part of the fingerprint, so a seed within it changes that part.
     same += [
@@ -109,7 +109,7 @@ def _job(place: int, record: Mapping[str, Any]) -> _Job:
         started=str(record["starts"][0]["time"]) if record["starts"] else "",
         seeds=repr(sorted(seeds.items())),
         settings=repr([text, *(record[name] for name in ("model", "parameters", "batch_size"))]),
-        weights=parts.get(_WEIGHTS),
+        weights=parts.get(WEIGHTS),
         sampler=parts.get(_SAMPLER),
         data=repr([parts.get(name) for name in _DATA]),
     )

@@ -46,7 +46,7 @@ class ThroughputRecorder:
         self._file.seek(0)
         size = 0
         for line in self._file:
-            if (row := parse_row(line)) is None or row["step"] > step:
+            if (row := _parse_row(line)) is None or row["step"] > step:
                 break
             size += len(line)
         self._file.truncate(size)
@@ -108,7 +108,7 @@ class ThroughputRecorder:
         self._file.flush()
 
 
-def parse_row(line: bytes) -> dict[str, float] | None:
+def _parse_row(line: bytes) -> dict[str, float] | None:
     """Read a line of the file, unless it is damaged or still being written."""
     with suppress(ValueError, KeyError, TypeError, OverflowError):
         if line.endswith(b"\n"):
@@ -124,7 +124,7 @@ def read_throughput(run_folder: Path) -> Throughput:
     """Return a column for each name, empty if the run has no file."""
     rows = []
     with suppress(FileNotFoundError), (run_folder / FILE).open("rb") as file:
-        rows = list(filter(None, map(parse_row, file)))
+        rows = list(filter(None, map(_parse_row, file)))
     return {
         name: np.array([row[name] for row in rows], np.int64 if name == "step" else float)
         for name in _COLUMNS

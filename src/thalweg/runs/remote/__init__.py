@@ -64,7 +64,7 @@ def same_run_here(theirs: Path, copy_id: str) -> Path:
     if (copy := copy_of(own)) is None:  # this rank was started by the other, on its machine
         return theirs
     if copy.state().id != copy_id:
-        copy.pull(is_record)
+        copy.pull(has_no_weights)
     return own
 
 
@@ -101,14 +101,14 @@ def list_runs(root: Path) -> None:
 
 def update(run: Path) -> None:
     """Get the run's present state from the store, with all files that hold no weights."""
-    if (copy := copy_of(run)) and not copy.pull(is_record) and copy.state().files:
+    if (copy := copy_of(run)) and not copy.pull(has_no_weights) and copy.state().files:
         _drop(copy)
 
 
 def fetch_records(run: Path) -> None:
     """Download what is missing of those, as for a run that has only been listed."""
     if copy := copy_of(run):
-        copy.fetch(is_record)
+        copy.fetch(has_no_weights)
 
 
 def fetch(run: Path, *paths: Path) -> None:
@@ -137,7 +137,7 @@ def wait_out_lease(run: Path) -> None:
         update(run)
 
 
-def is_record(name: str) -> bool:
+def has_no_weights(name: str) -> bool:
     """Tell a run's small files from those with weights."""
     is_result = name.endswith(".safetensors") and "/" not in name and name != "layers.safetensors"
     return not is_result and name.partition("/")[0] not in _SERIES

@@ -5,10 +5,10 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from thalweg.core.checks import too_new
+from thalweg.runs.checksums import inside_run
 from thalweg.runs.remote.store import Store
 
 FORMAT = 1
@@ -117,12 +117,12 @@ class CommitLog:
     def _parsed(self, content: Any, number: int) -> Commit:
         try:
             if (version := content["format"]) <= FORMAT:
-                files = {_inside(name): StoredFile(*f) for name, f in content["files"].items()}
+                files = {inside_run(name): StoredFile(*f) for name, f in content["files"].items()}
                 return Commit(
                     number=number,
-                    files={name: f._replace(key=_inside(f.key)) for name, f in files.items()},
+                    files={name: f._replace(key=inside_run(f.key)) for name, f in files.items()},
                     holder=content["holder"] and Holder(*content["holder"]),
-                    pending=frozenset(map(_inside, content["pending"])),
+                    pending=frozenset(map(inside_run, content["pending"])),
                     unsafe=frozenset(content["unsafe"]),
                 )
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -136,7 +136,7 @@ class CommitLog:
         if RECORD not in self.store.names(self.name):  # it may be a huge folder of something else
             return {}
         return {
-            _inside(name): StoredFile(name, info["size"], _version_of(info))
+            inside_run(name): StoredFile(name, info["size"], _version_of(info))
             for name, info in self.store.find(self.name).items()
             if not is_hidden(name) and not name.endswith("/")
         }
@@ -149,11 +149,3 @@ def is_hidden(name: str) -> bool:
 
 def _version_of(info: Mapping[str, Any]) -> str:
     return hashlib.sha256(ascii(sorted(info.items())).encode()).hexdigest()[:16]
-
-
-def _inside(name: str) -> str:
-    """Refuse a name by which someone else's run would have us write outside its folder."""
-    path = PurePosixPath(name)
-    if path.is_absolute() or ".." in path.parts or not path.parts or "\\" in name:
-        raise ValueError(f"{name!r} is outside the run")
-    return name

@@ -159,9 +159,8 @@ class Store:
                 kind = FileExistsError if isinstance(error, FileExistsError) else FileNotFoundError
                 raise kind(urls.redacted(str(error), self._given)) from None
             except Exception as error:
-                is_refused = isinstance(error, PermissionError) or "Credentials" in repr(
-                    type(error)
-                )
+                lacks_login = "Credentials" in repr(type(error))
+                is_refused = lacks_login or isinstance(error, PermissionError)
                 if is_refused or time.monotonic() + pause > deadline:
                     cause = urls.redacted(str(error) or repr(error), self._given).rstrip(".")
                     advice = " Check the credentials and their rights." * is_refused

@@ -10,6 +10,7 @@ from typing import Any, cast
 import wandb
 
 from thalweg.runs.trackers.protocol import Point, RunInfo
+from thalweg.runs.trackers.run_reader import BEST
 from thalweg.runs.trackers.settings import WandB
 
 _EXIT_CODES = {"failed": 1, "interrupted": 255}
@@ -65,8 +66,8 @@ class Writer:
     def log(self, points: Sequence[Point]) -> None:
         """Send the steps that are complete, which a later step shows."""
         for name, value, step, time in points:
-            if name.startswith("best/"):
-                self._run.summary.update({name: value, "best/step": step})
+            if name.startswith(BEST):
+                self._run.summary.update({name: value, f"{BEST}step": step})
                 continue
             if step > self._step:
                 self._commit()
