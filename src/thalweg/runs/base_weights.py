@@ -39,11 +39,11 @@ class BaseWeights:
         return map_distinct(lambda tensor: index.find(tensor) or tensor, state)
 
     def add(self, tensors: Iterable[Tensor]) -> None:
-        """Store these as well."""
+        """Add these tensors to the file, unless it holds them already."""
         self._add({digest_of(tensor): tensor for tensor in tensors})
 
     def restore(self, initial: Iterable[Tensor]) -> None:
-        """Get back what was pruned from the final weights, or else from these initial ones."""
+        """Get back the tensors that were pruned, from the final weights or else from `initial`."""
         if not (missing := self._referred() - by_digest(self.path).keys()):
             return
         found = _read(by_digest(self._folder / MODEL), missing)

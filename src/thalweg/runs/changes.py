@@ -1,4 +1,4 @@
-"""How a job differs from a run: said when a new run starts, recorded when one is taken over."""
+"""How a job differs from a run: for the notice of a new run, and for `resume=` of another."""
 
 import dataclasses
 import re
@@ -83,7 +83,7 @@ def announce(
 
 
 def between(record: Record, job: Record) -> dict[str, str]:
-    """Describe, by name, all in which a job differs from a run that it is told to continue."""
+    """Describe, by name, each part in which a job differs from a run that it is told to continue."""
     changed = identity.differences(record.fingerprint, job.fingerprint)
     if job.parent is None:  # a fork that goes on need not name its parent again
         changed.pop(identity.FORK, None)
@@ -131,7 +131,7 @@ def take_over(
         parent=record.parent,
         evidence=job.evidence and dataclasses.replace(job.evidence, since=steps[-1]),
     )
-    if holds_last_weights(record, job):  # which say nothing of how the job starts
+    if holds_last_weights(record, job):  # then they are not the job's initial weights
         initial = {identity.WEIGHTS: record.fingerprint[identity.WEIGHTS]}
         taken.fingerprint = job.fingerprint | initial
         taken.first_loss = job.first_loss | {"platform": "unknown"}

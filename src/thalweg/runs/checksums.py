@@ -122,7 +122,7 @@ class Checksums:
 
     @cached_property
     def _index(self) -> _Index | None:
-        # Read at the first change, since only then is the run's lock sure to be held.
+        # Read at the first use, since only then is the run's lock sure to be held.
         return _read(self._folder) if has_checksums(self._folder) else None
 
     def _name(self, path: Path) -> str:

@@ -31,7 +31,7 @@ def presumed_constant(model: nn.Module) -> dict[str, Tensor]:
 
 
 class UnchangedTensors:
-    """Finds tensors that stay as they are without being frozen, as under `no_grad` or a rate of 0.
+    """Finds tensors that stay as they are without being frozen, as under `no_grad` or an lr of 0.
 
     Args:
         tensors: Those to watch, as they are now.
@@ -45,7 +45,7 @@ class UnchangedTensors:
         return len(self._checksums)
 
     def in_model(self, model: nn.Module) -> dict[str, Tensor]:
-        """Return those that are still the same, if they make up most of what is watched."""
+        """Return the unchanged tensors, if they are most but not all of the watched ones."""
         watched = {n: t for n, t in referable_tensors(model).items() if n in self._checksums}
         same = {n: t for n, t in watched.items() if checksum_of(t) == self._checksums[n]}
         return same if len(same) < len(watched) and _is_most(same, watched) else {}

@@ -23,7 +23,7 @@ class ContentIndex:
     """Tells which stored tensor, if any, has the same dtype, shape and bits as a live one.
 
     Args:
-        stored: By their digests.
+        stored: The tensors of the base, by their digests.
         own_rows: Returns a rank's rows of a sharded tensor, which are then recognised too.
     """
 
@@ -56,7 +56,7 @@ class ContentIndex:
 
 
 def is_referable(value: object) -> bool:
-    """Tell a tensor that a file holds just as it lies in memory."""
+    """Tell whether a value is a tensor that a file holds just as it lies in memory."""
     return is_dense(value) and not (value.is_complex() or value.is_neg())
 
 

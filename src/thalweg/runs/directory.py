@@ -124,7 +124,7 @@ class RunDirectory:
 
     @contextmanager
     def _locked_here(self) -> Iterator[None]:
-        """This lock ends if the process dies."""
+        """Hold the lock on the local folder, which ends if the process dies."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             held = Lock(self._lock).acquire(timeout=_LOCK_TIMEOUT)
@@ -204,7 +204,7 @@ class RunDirectory:
             self.load_weights(model)
 
     def latest_average(self) -> dict[str, Any]:
-        """Return the averages of those weights, with the weights and buffers that have none."""
+        """Return the state dict that `load_latest` loads, with the EMA in place of the weights."""
         if state := self._checkpoint_unless_finished():
             return dict(cpu_copy(state["model"] | state["ema"]))
         return dict(cpu_copy(tensor_files.load(self._weights) | self.load_result(EMA)))

@@ -10,15 +10,15 @@ class Evidence:
 
     Attributes:
         content: The digest of the data's tensors and large collections, without code.
-        sources: Of the user's functions and their files, and of all values but texts and times.
+        sources: The digest of the user's functions, their files, and all values but texts and times.
         hooks: The digests of the hooks that can change the job.
-        hooks_at_stop: The same once the run was interrupted, since a notebook keeps their state.
-        workers: Their number and their set-up, if batches can depend on those.
+        hooks_at_stop: Their digests at an interruption, since a notebook keeps their state.
+        workers: The number and the set-up of the loader's workers, if batches can depend on those.
         mapped: For each reader of inputs, the files that count by content and not by name.
         blind_spot: Why the loading may read files unobserved, if it may.
         since: The steps up to this one were made by another job, which was continued on purpose.
-        steps: How many there were, once the run is finished.
-        inputs_size: The length of `inputs.jsonl`, likewise.
+        steps: The number of steps, once the run is finished.
+        inputs_size: The bytes of `inputs.jsonl`, once the run is finished.
     """
 
     content: str

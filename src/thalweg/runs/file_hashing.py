@@ -20,7 +20,7 @@ _FREE_SECONDS, _SHARE = 1.0, 0.01
 
 
 def stamp_of(path: str) -> Stamp:
-    """Look at a file without reading it."""
+    """Return a file's stamp, without reading the file."""
     try:
         status = os.stat(path)  # noqa: PTH116  (a `Path` for each of millions costs more than this)
     except (OSError, ValueError):

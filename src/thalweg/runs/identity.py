@@ -187,7 +187,7 @@ class Objects:
 
     @cached_property
     def usage(self) -> Usage:
-        """What the objects' code can read of them."""
+        """Which attributes of the objects their code can read."""
         return Usage(self.objects | {"worker_init_fn": self._worker_init_fn}, self.known())
 
 

@@ -17,7 +17,7 @@ LOW_SCALE = 8  # at which small gradients vanish in float16
 
 @dataclass(frozen=True)
 class Spike:
-    """The places of a spike's first, highest and last loss, and the level that it rose from."""
+    """The indices of a spike's first, highest and last loss, and the level that it rose from."""
 
     first: int
     peak: int
@@ -30,7 +30,7 @@ class Incident:
     """Bad steps that follow each other closely.
 
     Attributes:
-        rise: Of the highest loss above its level. Infinite if a step was not finite.
+        rise: How far the highest loss lies above its level. Infinite if a step was not finite.
     """
 
     first: int
@@ -39,7 +39,7 @@ class Incident:
 
 
 def incidents_in(history: History, *, is_scale_static: bool = False) -> list[Incident]:
-    """Return them in the order of their steps. A loss scaler's search for its level is none."""
+    """Return the incidents by step. Overflows in a loss scaler's search do not count."""
     steps, losses = history["step"], history["train/loss"]
     is_searching = is_scale_search(history["phase"], history["loss_scale"]) & (not is_scale_static)
     overflows = steps[history["phase"].astype(bool) & ~is_searching].tolist()
@@ -65,7 +65,7 @@ def incidents_in(history: History, *, is_scale_static: bool = False) -> list[Inc
 
 
 def is_scale_search(phase: Any, loss_scale: Any) -> Any:
-    """Tell the overflows that a loss scaler may cause by itself, of one step or of columns."""
+    """Tell whether the loss scaler may have caused an overflow. It takes values or columns."""
     return (phase == "backward") & (loss_scale > LOW_SCALE)
 
 
@@ -76,7 +76,7 @@ def find_spikes(losses: Floats, *, since: int = 0, most_windows: int = 2000) -> 
     of the progress: all of it for a single step, or a tenth for three steps in a row.
 
     Args:
-        since: The place from which to look.
+        since: The index from which to look.
         most_windows: How often the level is taken, which is what costs time.
 
     Example:

@@ -14,7 +14,8 @@ from thalweg.core import files
 from thalweg.core.access_log import Access, Kind
 from thalweg.runs.file_hashing import BackgroundHasher, Stamp, content_digest, stamp_of
 
-# The training data's loading; the model, the loss, hooks and validation that steers; other `val`.
+# Who has read an input: "data" is the loading of training data, "step" the model, the loss, hooks
+# and validation that steers training, and "val" any other validation.
 Reader = Literal["data", "step", "val"]
 READERS: tuple[Reader, ...] = get_args(Reader)
 Key = tuple[Reader, str, str]  # the reader, "file", "folder", "variable" or "external", and a name
@@ -52,7 +53,7 @@ class Review:
 
 
 class Inputs:
-    """Each line of the file lists entries, which replace earlier ones with the same key.
+    """A run's inputs. Each line of the file lists entries, which replace earlier ones by key.
 
     Args:
         replaces: What the file holds so far is dropped at the first `save`.
@@ -96,7 +97,7 @@ class Inputs:
         self._hasher.start()
 
     def add(self, reader: Reader, accesses: Iterable[Access]) -> None:
-        """Note the present state of what is new among these."""
+        """Note the present state of the inputs that are new, or are now used in another way."""
         for kind, name in accesses:
             key = _key(reader, kind, name)
             old = self._entries.get(key)
@@ -112,7 +113,7 @@ class Inputs:
                 self._observe(key, "cache")
 
     def lacks(self, reader: Reader, accesses: Iterable[Access]) -> str | None:
-        """Name a file that these read, without having written it, and that the run never did."""
+        """Name a file that `accesses` read but did not write, and that the run has never read."""
         listed = [*accesses]
         own = {name for kind, name in listed if kind == "written"}
         read = (name for kind, name in listed if kind == "read" and name not in own)

@@ -13,7 +13,7 @@ from thalweg.core.checks import too_new
 
 BINS = 48
 LEVELS = (0.0, 0.01, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99, 1.0)
-_FORMAT = 2  # which only a file with constant tensors needs
+_FORMAT = 2  # a file without constant tensors is still written as format 1
 _OF_VALUES = ("norm", "zeros", "non_finite", "quantiles", "counts")
 _LEAST_FROZEN = 4096  # entries, below which the file stays at format 1
 
@@ -84,7 +84,7 @@ class TensorHistory:
     """One parameter at the end of each of M steps of a run.
 
     Attributes:
-        shape: The parameter's.
+        shape: The parameter's shape.
         steps: Shape (M,), ascending.
         skipped: Shape (M,): the step made no update, so there is no gradient and no ratio.
         frozen: Shape (M,): the parameter did not require a gradient.

@@ -113,7 +113,7 @@ def make_fresh(root: Path, job: Record) -> Path:
 
 
 def records_in(root: Path) -> Iterator[Found]:
-    """Yield the runs under `root` that can be read. Another's damage must not stop this one.
+    """Yield the runs under `root` that can be read, so that a damaged one stops no other job.
 
     The records are shared between calls, so they must not be changed.
     """
@@ -136,7 +136,7 @@ def holds_last_weights(record: Record, job: Record) -> bool:
 
 
 def first_losses_agree(measured: Mapping[str, str], job: Record) -> bool:
-    """Tell whether the first batch's losses agree. Across platforms, whose RNGs differ, they do."""
+    """Tell whether the first batch's losses agree. Another platform's, with other RNGs, passes."""
     own = job.first_loss
     if measured["platform"] != own["platform"] or measured["loss"] == own["loss"]:
         return True

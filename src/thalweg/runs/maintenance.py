@@ -28,7 +28,7 @@ def damage(folder: Path) -> list[str]:
             return [problem.replace(str(fresh), copy.log.url) for problem in _damage(fresh)]
     before = checked_json.read(folder / FILE)
     problems = _damage(folder)
-    # A run that has started or finished meanwhile was held to a record that is no longer its own.
+    # If the run has started or finished meanwhile, it was checked against an outdated record.
     return _damage(folder) if problems and checked_json.read(folder / FILE) != before else problems
 
 
@@ -74,7 +74,7 @@ def size_of(path: Path) -> int:
 
 
 def size_in_run(run: Path, path: Path) -> int:
-    """Return the same, with those of a stored run's files that are not downloaded."""
+    """Return `size_of(path)`, plus the bytes under it that are only in the run's store."""
     return size_of(path) + remote.unfetched_bytes(run, path)
 
 

@@ -97,7 +97,7 @@ def read_text(path: Path) -> str:
 
 
 def _folder_name(name: str) -> str:
-    """Spell a name for any file system. The checksum parts names that are spelt alike."""
+    """Spell a name for any file system. The checksum tells apart names that are spelt alike."""
     readable = re.sub(r"[^A-Za-z0-9]+", "_", name)[:40]
     return f"{readable}-{hashlib.sha256(json.dumps(name).encode()).hexdigest()[:12]}"
 
@@ -108,5 +108,5 @@ def _steps(folder: Path) -> list[tuple[int, Path]]:
 
 
 def _is_own(path: Path) -> bool:
-    """A link in someone else's run could lead a report, or a tracker, to any file of ours."""
+    """Refuse links: in someone else's run, one could lead a report or a tracker to any file."""
     return not path.is_symlink()

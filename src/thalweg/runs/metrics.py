@@ -96,7 +96,7 @@ def read_summary(path: Path) -> dict[str, float]:
 
 
 def passed_over(history: History) -> NDArray[np.bool_]:
-    """Tell the rows of `skip_steps`, which unlike other skipped ones have computed nothing."""
+    """Mark the rows of `skip_steps`, which unlike other skipped ones have computed nothing."""
     is_idle = history["skipped"] & ~history["phase"].astype(bool)
     mask: NDArray[np.bool_] = (
         is_idle & np.isnan(history["train/loss"]) & np.isnan(history["grad_norm"])

@@ -64,7 +64,7 @@ class Record:
         best_step: The validation whose weights and metrics are the result, under `keep_best`.
         stop_reason: Why it finished or was interrupted before its recipe's end, if it was.
         val_every: The steps between validations in its last start. None means an epoch.
-        val_metrics: Their names, which the history has before the first validation too.
+        val_metrics: The validation's metrics, whose columns the history has from the start.
         results: The checksum of each further file of a finished run, such as the averaged weights.
         val: The fingerprint of the data behind the summary's "val/" entries.
         weights: The fingerprint of the weights that it ended or stopped with, and once finished

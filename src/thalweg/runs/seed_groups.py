@@ -23,7 +23,7 @@ class Spread(NamedTuple):
     std: float | None
 
     def spelled(self, number: Callable[[float, int], str]) -> str:
-        """Write it with `number(value, figures)`."""
+        """Write "mean ± std", each formatted by `number(value, figures)`."""
         return number(self.mean, 4) + ("" if self.std is None else f" ± {number(self.std, 2)}")
 
 
@@ -47,7 +47,7 @@ def is_seed(setting: str) -> bool:
 
 
 def seed_groups(records: Sequence[Mapping[str, Any]]) -> list[list[int]]:
-    """Return the places of the finished runs that differ only by seed. Any other stands alone.
+    """Group the indices of finished runs that differ only by seed. Any other stands alone.
 
     Args:
         records: The content of each run's `run.json`.

@@ -10,8 +10,8 @@ class Pace:
     """A limit on how often a run stores something that takes time.
 
     Attributes:
-        free: So many are allowed however short the run is.
-        steps: A longer one may have one for each so many steps. A power of two.
+        free: The number of writes that is allowed however short the run is.
+        steps: A longer run may write once for each so many steps. A power of two.
     """
 
     free: int

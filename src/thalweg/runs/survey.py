@@ -39,8 +39,8 @@ class Survey:
 
     Attributes:
         blind_spot: Why these objects may read files unobserved, if they may.
-        functions: Those of the user.
-        names: Those that occur in that code.
+        functions: The user's own functions among them.
+        names: The names that occur in those functions.
         has_hidden_code: Some function is scripted, or dispatches to others.
         has_reader: They use a library that is known to read files unobserved.
     """
@@ -165,7 +165,7 @@ def _exports(package: str, item: Any) -> bool:
 
 
 def _holds_only_data(folder: str, root: Path) -> bool:
-    """Tell a folder that is neither among the runs, nor around the script."""
+    """Tell whether a folder is neither among the runs, nor around the working directory."""
     try:
         path = Path(folder).resolve()
     except (OSError, ValueError):
@@ -181,7 +181,7 @@ def _walk(folder: str, root: Path) -> Iterator[tuple[str, list[str], list[str]]]
 
 
 def _subfolders(folders: list[str], root: Path) -> Iterator[str]:
-    """Yield those directly in these, and then those in them."""
+    """Yield the subfolders of these folders, two levels deep, the upper level first."""
     for _ in range(2):
         tops = (top for folder in folders for top in islice(_walk(folder, root), 1))
         folders = [str(Path(place, name)) for place, names, _ in tops for name in names]
@@ -195,7 +195,7 @@ def _below(folder: str, root: Path) -> Iterator[Access]:
 
 
 def _may_hide_texts(item: Any) -> bool:
-    """Tell a collection whose items a search does not visit one by one."""
+    """Tell whether this is a collection whose items a search does not visit one by one."""
     if isinstance(item, np.ndarray):
         return item.dtype.kind in "SU"
     is_large = type(item) in (list, tuple, dict, set) and len(item) >= _MANY

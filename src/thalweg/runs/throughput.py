@@ -1,6 +1,6 @@
 """`throughput.jsonl`: speed and memory, which differ each time and so stay out of the history.
 
-Trackers' processes and `thalweg show` read it, so importing this module must not import torch.
+`thalweg show` reads it, so importing this module must not import torch.
 """
 
 import json

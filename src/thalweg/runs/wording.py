@@ -43,7 +43,9 @@ def at_steps(steps: Any) -> str:
     """Name the first few of some steps."""
     if len(steps) == 1:
         return f"step {steps[0]:,}"
-    return f"steps {listed([str(step) for step in steps])}"  # whose commas part the steps
+    return (
+        f"steps {listed([str(step) for step in steps])}"  # no "1,000", as commas separate the steps
+    )
 
 
 def ranges(steps: Sequence[int]) -> str:

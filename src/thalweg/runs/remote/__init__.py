@@ -106,7 +106,7 @@ def update(run: Path) -> None:
 
 
 def fetch_records(run: Path) -> None:
-    """Download what is missing of those, as for a run that has only been listed."""
+    """Download the missing files that hold no weights, as of a run that was only listed."""
     if copy := copy_of(run):
         copy.fetch(has_no_weights)
 
@@ -138,7 +138,7 @@ def wait_out_lease(run: Path) -> None:
 
 
 def has_no_weights(name: str) -> bool:
-    """Tell a run's small files from those with weights."""
+    """Tell whether a run's file is a small one, and no checkpoint, snapshot or result."""
     is_result = name.endswith(".safetensors") and "/" not in name and name != "layers.safetensors"
     return not is_result and name.partition("/")[0] not in _SERIES
 
@@ -146,7 +146,7 @@ def has_no_weights(name: str) -> bool:
 def _pull_record(copy: WorkingCopy) -> bool:
     try:
         return copy.pull(RECORD.__eq__)
-    except ValueError as error:  # another run's damage must not stop this one
+    except ValueError as error:  # one damaged run must not stop the listing
         logger.warning(str(error))
         copy.path.mkdir(exist_ok=True)
         return True

@@ -73,7 +73,10 @@ class Lease:
             )
 
     def _is_own(self, commit: Commit) -> bool:
-        """The copy's id stands only for its dead process, since a cloned disk has that id too."""
+        """Tell whether this process has sent the commit.
+
+        The copy's id is trusted only until the lease is taken, since a cloned disk has it too.
+        """
         if commit.holder is None:
             return commit in self._sent
         if not self._is_taken:

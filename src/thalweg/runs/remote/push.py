@@ -23,7 +23,7 @@ _MEDIA = "media/"
 
 
 class Pusher:
-    """For the one thread that uploads.
+    """Uploads a working copy's changes and commits them. Only one thread may use it.
 
     Args:
         writing: Held by whoever writes several files that belong together, as a checkpoint does.
@@ -39,7 +39,7 @@ class Pusher:
         self._sent_again: set[str] = set()
 
     def push(self) -> bool:
-        """Commit the changes but for older checkpoints, and tell whether any such are left."""
+        """Commit all changes except older checkpoints, and tell whether any of those are left."""
         try:
             stamps, removed, has_more = self._stage()
             if stamps or removed or self._untidy:
@@ -142,5 +142,5 @@ def _checkpoint_of(name: str) -> str:
 
 
 def _inodes(stamps: Mapping[str, Stamp]) -> dict[str, int]:
-    """Leave out what may change at every step: the growth of files, and the samples."""
+    """Return what shows a replaced file. Growth and media, which change often, are left out."""
     return {name: stamp[0] for name, stamp in stamps.items() if not name.startswith(_MEDIA)}

@@ -44,7 +44,7 @@ class Store:
 
     @property
     def label(self) -> str:
-        """Tells this store from others, and can name a folder."""
+        """A name for a local folder, which differs from store to store."""
         digest = hashlib.sha256(ascii((self.url, self._root)).encode()).hexdigest()[:12]
         return f"{self.url.partition(':')[0]}-{digest}"
 
@@ -150,7 +150,7 @@ class Store:
                     shutil.copyfileobj(old, new)
 
     def _call(self, function: Callable[..., T], *arguments: Any, **options: Any) -> T:
-        """Try for a moment, and turn each back end's own errors into ours."""
+        """Call with retries for a moment, and turn each back end's own errors into ours."""
         deadline, pause = time.monotonic() + _RETRY_SECONDS, _FIRST_PAUSE
         while True:
             try:

@@ -107,7 +107,7 @@ class WorkingCopy:
                 raise
 
     def stamps(self) -> dict[str, Stamp]:
-        """Return those of the local files that belong into the store."""
+        """Return the stamp of each local file that belongs in the store."""
         found = {}
         for folder, below, names in os.walk(self.path):
             below[:] = [name for name in below if not is_hidden(name)]
@@ -131,7 +131,7 @@ class WorkingCopy:
         return changed, known.keys() - stamps.keys() - self.unfetched(state).keys()
 
     def has_changes(self) -> bool:
-        """Tell whether there are any."""
+        """Tell whether any file has been added, changed or deleted here."""
         return any(self.changes(self.stamps()))
 
     @contextmanager

@@ -26,8 +26,8 @@ class Custom:
     """A user's tracker, in the process that was given it.
 
     Attributes:
-        name: Its class's, numbered if a call has several. It finds the count after a restart.
-        pickled: For the sender, as Base64.
+        name: Its class's name, numbered if a call has several. It names its `count_file`.
+        pickled: The copy for the sender, as Base64.
     """
 
     original: Any

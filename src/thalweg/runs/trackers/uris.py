@@ -27,7 +27,7 @@ def resolved(uri: object) -> str:
 
 
 def is_sagemaker(uri: str) -> bool:
-    """Tell the ARN of a tracking server or an MLflow app that SageMaker manages."""
+    """Tell whether `uri` is the ARN of a tracking server or an MLflow app on SageMaker."""
     return bool(_SAGEMAKER.fullmatch(uri))
 
 
