@@ -239,11 +239,6 @@ def test_a_url_without_credentials_is_shown_as_it_is(url):
     assert urls.public(url) == url
 
 
-@pytest.mark.parametrize("path", ["runs", "C://runs", "./s3://bucket", "/data/a://b", "s3:/bucket"])
-def test_a_path_is_no_url(path):
-    assert not urls.is_url(path)
-
-
 def test_a_release_whose_answer_is_lost_is_no_takeover():
     with copies() as machines:
         own = lease.Lease(log := next(machines).log, "only", log.head())

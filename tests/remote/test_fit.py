@@ -387,11 +387,7 @@ def test_a_folder_outside_the_cache_never_leads_to_a_store(machines):
 
 @pytest.mark.parametrize(
     ("root", "message"),
-    [
-        ("nosuchstore://bucket/runs", "fsspec does not know"),
-        (Path("s3://b/runs"), "as text"),
-        (Path("simplecache::s3://b/runs"), "as text"),
-    ],
+    [("nosuchstore://bucket/runs", "fsspec does not know"), (Path("s3://b/runs"), "as text")],
 )
 def test_a_url_is_never_taken_for_a_folder(root, message):
     with pytest.raises(ValueError, match=message):

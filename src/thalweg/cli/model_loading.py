@@ -20,12 +20,12 @@ from thalweg.cli.selection import is_run, one_run
 from thalweg.cli.user_code import in_job_folder
 from thalweg.cli.values import Call, call_of, convert, table_at
 from thalweg.core import models
+from thalweg.core.files import is_url
 from thalweg.core.notices import logger
 from thalweg.core.objective import Losses, at_step_of
 from thalweg.data.eval_data import Data
 from thalweg.diagnostics.parts import TrainedModel
 from thalweg.runs.remote import local_root
-from thalweg.runs.remote.urls import is_url
 from thalweg.runs.run import Run
 from thalweg.weights.files import read_weights
 from thalweg.weights.series import find_checkpoints, natural

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from thalweg.core.checks import unknown
+from thalweg.core.files import is_url
 from thalweg.runs import remote
-from thalweg.runs.remote.urls import is_url, public
+from thalweg.runs.remote.urls import public
 
 ROOT = "runs"
 

@@ -83,7 +83,7 @@ def announce(
 
 
 def between(record: Record, job: Record) -> dict[str, str]:
-    """Describe, by name, each part in which a job differs from a run that it is told to continue."""
+    """Describe each part in which a job differs from a run that it is told to continue."""
     changed = identity.differences(record.fingerprint, job.fingerprint)
     if job.parent is None:  # a fork that goes on need not name its parent again
         changed.pop(identity.FORK, None)

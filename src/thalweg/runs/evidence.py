@@ -10,7 +10,7 @@ class Evidence:
 
     Attributes:
         content: The digest of the data's tensors and large collections, without code.
-        sources: The digest of the user's functions, their files, and all values but texts and times.
+        sources: A digest of the user's functions, their files, and all values but texts and times.
         hooks: The digests of the hooks that can change the job.
         hooks_at_stop: Their digests at an interruption, since a notebook keeps their state.
         workers: The number and the set-up of the loader's workers, if batches can depend on those.

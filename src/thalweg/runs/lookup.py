@@ -11,12 +11,12 @@ from functools import lru_cache
 from pathlib import Path
 
 from thalweg.core.checks import unknown
+from thalweg.core.files import is_url
 from thalweg.core.fingerprint import DIGEST
 from thalweg.core.notices import warn
 from thalweg.runs import identity, remote
 from thalweg.runs.directory import RunDirectory
 from thalweg.runs.record import FILE, Record
-from thalweg.runs.remote.urls import is_url
 
 Found = tuple[Path, Record]
 

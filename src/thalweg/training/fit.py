@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from thalweg.core import models
 from thalweg.core.checks import check_bool
+from thalweg.core.files import is_url
 from thalweg.core.lazy_tensors import is_placeholder
 from thalweg.core.notices import warn
 from thalweg.core.objective import Losses
@@ -32,7 +33,6 @@ from thalweg.parallel.signals import Stopper
 from thalweg.runs import lookup, remote
 from thalweg.runs.forks import Fork
 from thalweg.runs.record import FILE, Record, factory_name
-from thalweg.runs.remote.urls import is_url
 from thalweg.runs.retention import Checkpoints
 from thalweg.runs.run import Run, RunSource, arguments_of
 from thalweg.runs.snapshots import Snapshots

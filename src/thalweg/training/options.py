@@ -8,6 +8,7 @@ from typing import Any
 
 from thalweg.core.batches import map_leaves
 from thalweg.core.checks import takes_one_argument
+from thalweg.core.files import is_url
 from thalweg.core.probes import Probe
 from thalweg.engine.result import StepResult
 from thalweg.runs import lookup
@@ -68,7 +69,7 @@ def chosen_run(root: Path, resume: object) -> Path:
 
 def without_credentials(config: Mapping[str, Any], root: object) -> Mapping[str, Any]:
     """Keep the root's credentials out of a config that holds it too, as `vars(args)` does."""
-    if not urls.is_url(root) or urls.public(url := str(root)) == url:
+    if not is_url(root) or urls.public(url := str(root)) == url:
         return config
 
     def public(leaf: Any) -> Any:

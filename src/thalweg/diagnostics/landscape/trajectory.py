@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from thalweg.core import models
 from thalweg.core.batches import map_leaves
+from thalweg.core.files import is_url
 from thalweg.diagnostics.landscape import arrays
 from thalweg.diagnostics.landscape.directions import movable
 from thalweg.diagnostics.landscape.planes import PCA, Model, Series
 from thalweg.diagnostics.model_state import overriding, unmerged
 from thalweg.runs.record import FILE
-from thalweg.runs.remote.urls import is_url
 from thalweg.runs.run import Run
 from thalweg.runs.snapshots import FEWEST
 from thalweg.weights.bits import has_value

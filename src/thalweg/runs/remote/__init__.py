@@ -16,7 +16,6 @@ from thalweg.runs.errors import RunBusyError
 from thalweg.runs.remote import cache, lease, urls
 from thalweg.runs.remote.commits import RECORD, is_hidden
 from thalweg.runs.remote.store import concurrently
-from thalweg.runs.remote.urls import is_url
 from thalweg.runs.remote.working_copy import WorkingCopy
 
 _SERIES = ("checkpoints", "snapshots")
@@ -24,7 +23,7 @@ _SERIES = ("checkpoints", "snapshots")
 
 def local_root(root: str | os.PathLike[str]) -> Path:
     """Return the folder in which the runs of this root are worked on."""
-    if not is_url(root):
+    if not files.is_url(root):
         files.refuse_url(Path(root))
         return Path(root).expanduser()
     if any((mistaken := Path(str(root))).glob(f"*/{RECORD}")):
@@ -37,7 +36,7 @@ def local_root(root: str | os.PathLike[str]) -> Path:
 
 def local_run(run: str | os.PathLike[str]) -> Path:
     """Return the folder of a run, with the store's present records if it is given by a URL."""
-    if not is_url(run):
+    if not files.is_url(run):
         return Path(run).expanduser()
     root, name = urls.split(str(run))
     update(folder := local_root(root) / name)
@@ -47,7 +46,7 @@ def local_run(run: str | os.PathLike[str]) -> Path:
 def local_folder(place: str | os.PathLike[str]) -> Path:
     """Return the folder of a run, or else of a root, with its runs listed."""
     folder = local_run(place)
-    if is_url(place) and not (folder / RECORD).is_file():
+    if files.is_url(place) and not (folder / RECORD).is_file():
         list_runs(folder := local_root(place))
     return folder
 

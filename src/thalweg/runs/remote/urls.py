@@ -1,17 +1,10 @@
-"""Telling a URL from a path, and keeping its credentials out of what is shown or stored."""
+"""Splitting a URL, and keeping its credentials out of what is shown or stored."""
 
 import re
 from urllib.parse import parse_qsl, unquote
 
-# Two letters at least, since "C://" is a drive. fsspec chains protocols with "::".
-_PROTOCOL = r"(?:\w+::)*[A-Za-z][\w+.-]+"
 _LOGIN = re.compile(r"(?<=://)([^/@:]*):(?!\d+/)([^?]*)@")
 _SHORTEST_SECRET = 4  # characters, below which a value is an option such as "1"
-
-
-def is_url(place: object) -> bool:
-    """Tell whether a root or a run is named by a URL."""
-    return re.match(f"{_PROTOCOL}://", str(place)) is not None
 
 
 def public(url: str) -> str:
