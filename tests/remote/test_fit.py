@@ -12,7 +12,7 @@ import pytest
 import torch
 from support import frozen_job
 from support.comparing import assert_same_run
-from support.jobs import fit, loader, loss, mlp, noisy_net
+from support.jobs import assert_same_bits, fit, loader, loss, mlp, noisy_net
 from support.processes import wait_until
 from support.stores import GatedFileSystem, unreachable
 from torch.utils.data import DataLoader, TensorDataset
@@ -509,7 +509,8 @@ def test_a_rank_that_rank_0_has_started_needs_no_login(monkeypatch):
     sent = pickle.dumps(RunDirectory(run.path))
     monkeypatch.setattr(cache, "_given", {})
     monkeypatch.setattr(GatedFileSystem, "__init__", unreachable)  # SFTP logs in at once
-    pickle.loads(sent).load_weights(mlp())
+    pickle.loads(sent).load_weights(model := mlp())
+    assert_same_bits(model, run.model)
 
 
 def test_a_url_is_refused_where_weights_are_read_or_points_are_kept():
