@@ -181,6 +181,8 @@ def test_entries_of_a_list_do_not_leak_into_each_other():
         ("schedule=math:cos", {"schedule": math.cos}),
         ('ema="0.99"', {"ema": 0.99}),
         ("ema=false", {}),
+        ("skip_steps=false", {}),
+        ("activation_checkpointing=false", {}),
         ("optimizer=torch.optim:Muon", {"optimizer": torch.optim.Muon}),
         ("activation_checkpointing=blocks.*", {"activation_checkpointing": ["blocks.*"]}),
         (
@@ -192,6 +194,11 @@ def test_entries_of_a_list_do_not_leak_into_each_other():
 def test_a_recipe_is_the_one_that_python_would_make(override, expected):
     (found,) = settings(f"recipe.{override}")
     assert plan_of(found).recipe == tw.Recipe(**{"steps": 4} | expected)
+
+
+def test_a_quoted_false_does_not_switch_an_optimizers_option_on():
+    (found,) = settings('recipe={optimizer="torch.optim:Adam", optimizer_args={amsgrad="false"}}')
+    assert plan_of(found).recipe.optimizer_args["amsgrad"] is False
 
 
 def test_a_name_is_the_same_in_either_unicode_form():

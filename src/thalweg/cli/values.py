@@ -136,12 +136,12 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
     if is_call and Callable in kinds and type not in kinds:
         return call_of(value, key, supplied=["update"]).bound()
     if isinstance(value, dict) and Mapping in kinds:
-        return {name: _unquoted(item) for name, item in value.items()}
+        return {name: _number_or_flag(item) for name, item in value.items()}
     if isinstance(value, dict) and tabled:
         return build(tabled, value, key)
     if Sequence in kinds:
         (inner,) = typing.get_args(kinds[Sequence])
-        if _is_tabled(inner) and value is False:
+        if value is False and len(kinds) == 1:
             return []
         if _is_tabled(inner):
             items = enumerate(as_list(value))
@@ -225,7 +225,7 @@ def _argument(value: Any, parameter: inspect.Parameter | None, key: str) -> Any:
         if spelled == kind.__name__:
             return convert(value, kind, key)
     if isinstance(value, str) and isinstance(parameter.default, int | float):
-        read = _unquoted(value) if (flag := _scalar(value, [bool])) is None else flag
+        read = _number_or_flag(value)
         if isinstance(read, str) and parameter.annotation is parameter.empty:
             wanted = _WANTED[bool if isinstance(parameter.default, bool) else float]
             raise JobError(key, f"It must be {wanted}, got {value!r}. To allow text, annotate it.")
@@ -244,6 +244,12 @@ def _scalar(value: Any, kinds: Collection[Any]) -> Any:
             with suppress(ValidationError):
                 return adapter.validate_python(_unquoted(value))
     return str(value) if str in kinds and isinstance(value, str | int) else None
+
+
+def _number_or_flag(value: Any) -> Any:
+    """Read text that spells a number, true or false. As text, "false" would count as true."""
+    flag = _scalar(value, [bool])
+    return _unquoted(value) if flag is None else flag
 
 
 def _unquoted(value: Any) -> Any:
