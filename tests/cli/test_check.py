@@ -75,3 +75,13 @@ def test_checkpoints_have_no_checks(job, here, tmp_path):
     (tmp_path / "1.pt").touch()
     ended = here("diagnose", tmp_path / "1.pt", "--job", job, "--part", "checks", code=1)
     assert "thalweg check" in ended.err
+
+
+def test_diagnose_checks_a_run_whose_two_loaders_come_in_a_list(job, here):
+    with (job.parent / "my code.py").open("a") as code:
+        code.write("\n\ndef listed(table):\n    return list(loaders(table))\n")
+    job.write_text(job.read_text().replace(":loaders", ":listed"))
+    here("train", job, COLUMN)
+    (run,) = (job.parent / "runs").iterdir()
+    here("diagnose", run, "--job", job, "--set", COLUMN, "--size", 3)
+    assert "broadcast_loss" in [finding.kind for finding in tw.findings(run)]

@@ -117,11 +117,13 @@ def diagnose_source(
                 trained = replace(trained, stability=partial(stability_of_run, source.run))
             parts = parts_of(trained, job.data, options, others, {}, {})
             found = measure(trained, parts, store, devices)
-        # A lone loader that --data names may be any data, and a list is not for training.
-        train, *val = job.built if isinstance(job.built, tuple) else [job.built]
-        is_of_run = isinstance(train, DataLoader) and (val or code.data is None)
+        match job.built:
+            case (DataLoader() as train, val):
+                is_of_run = True
+            case train:  # a lone loader that --data names need not be the training set
+                val, is_of_run = None, isinstance(train, DataLoader) and code.data is None
         if source.run and (needs_checks or (is_of_run and not names)):
-            run = _remembering(source.run, job, val[0] if val else None, job_file)
+            run = _remembering(source.run, job, val, job_file)
             check_run(run, job.loss, job.data, train, seconds, devices)
         return found
 
