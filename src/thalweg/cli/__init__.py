@@ -11,6 +11,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from thalweg.cli.flags import RENAMED, CodeFlags, JobFlags, MeasureFlags, PartName, devices_of
 from thalweg.cli.selection import ROOT, chosen_runs, one_run, root_of_job
+from thalweg.cli.sweep import read_experiments
 from thalweg.core.notices import printable
 from thalweg.deprecation import with_new_flags
 
@@ -41,20 +42,10 @@ def train(
         resume: Continue this run, although the job has changed: its path, its id, or a part of it.
         devices: A count, or a list such as cuda:0,cuda:1. It replaces the file's.
     """
-    from thalweg.cli import job_file, sweep
-
     job = job.expanduser()
     if fresh and resume is not None:
         raise ValueError("--fresh starts a new run and --resume continues an old one. Give one.")
-    try:
-        changes = [job_file.parse_override(text) for text in overrides]
-        if devices is not None:
-            if any(key[0] == "devices" for key, _ in changes):
-                raise ValueError("--devices and devices=... say the same thing. Give one.")
-            changes.append((("devices",), devices_of(devices)))
-        experiments = sweep.experiments(job_file.read(job), changes)
-    except job_file.JobError as error:
-        raise ValueError(f"{job}: {error}") from None
+    experiments = read_experiments(job, overrides, devices_of(devices))
     if resume is not None:
         if len(experiments) > 1:
             raise ValueError(
@@ -79,14 +70,8 @@ def check(job: Path, /, *overrides: str, budget: str | None = None) -> int:
         overrides: Changes to the file's settings, such as data.batch_size=8.
         budget: The time for each experiment, such as 2min. By default a few seconds.
     """
-    from thalweg.cli import job_file, sweep
-
     job = job.expanduser()
-    try:
-        changes = [job_file.parse_override(text) for text in overrides]
-        experiments = sweep.experiments(job_file.read(job), changes)
-    except job_file.JobError as error:
-        raise ValueError(f"{job}: {error}") from None
+    experiments = read_experiments(job, overrides)
 
     from thalweg.cli.check_command import check_all
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from thalweg.analysis.check import check
 from thalweg.analysis.checks.budget import seconds_of
-from thalweg.cli.errors import explain
+from thalweg.cli.errors import print_error
 from thalweg.cli.job_file import CALLS
+from thalweg.cli.plan import checked_plan
 from thalweg.cli.sweep import Experiment
 from thalweg.cli.text import print_line
-from thalweg.cli.train_command import checked_plan
 from thalweg.cli.user_code import in_job_folder
 from thalweg.runs.finding import Findings
 from thalweg.runs.wording import counted, listed
@@ -33,7 +33,7 @@ def check_all(path: Path, experiments: Sequence[Experiment], budget: str | None)
                 _print(found, label if len(plans) > 1 else "")
                 is_sound &= all(finding.severity != "problem" for finding in found)
         except Exception as error:
-            explain(error, path)
+            print_error(error, path)
             return False
     return is_sound
 

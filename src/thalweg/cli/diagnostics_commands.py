@@ -14,7 +14,7 @@ from thalweg.analysis.checks.budget import seconds_of
 from thalweg.analysis.diagnose import CHECKS
 from thalweg.analysis.run_checks import check_run
 from thalweg.analysis.run_stability import stability_of_run
-from thalweg.cli.errors import explain
+from thalweg.cli.errors import print_error
 from thalweg.cli.flags import CodeFlags, MeasureFlags, devices_of
 from thalweg.cli.job_file import JobError
 from thalweg.cli.model_loading import Loaded, WeightSource, loaded, source_of
@@ -123,15 +123,15 @@ def diagnose_source(
             case train:  # a lone loader that --data names need not be the training set
                 val, is_of_run = None, isinstance(train, DataLoader) and code.data is None
         if source.run and (needs_checks or (is_of_run and not names)):
-            run = _remembering(source.run, job, val, job_file)
+            run = _with_fit_arguments(source.run, job, val, job_file)
             check_run(run, job.loss, job.data, train, seconds, devices)
         return found
 
     return _run(code, source, compute, finish)
 
 
-def _remembering(opened: Run, job: Loaded, val: Any, job_file: Path | None) -> Run:
-    """Return the run with what `fit` would remember, as far as the job file has it."""
+def _with_fit_arguments(opened: Run, job: Loaded, val: Any, job_file: Path | None) -> Run:
+    """Return the run with the arguments of its `fit`, as far as the job file has them."""
     run = Run(opened.path, job.model)
     arguments_of(run).update(model=job.factory, val=val)
     if job_file:
@@ -199,6 +199,6 @@ def _run(
             found = compute(job)
         launch(None, lambda ranks: ranks.on_rank_zero(lambda: finish(found)))
     except Exception as error:
-        explain(error, code.job)
+        print_error(error, code.job)
         return 1
     return 0

@@ -7,7 +7,7 @@ from thalweg.core.fingerprint.origin import is_library_file
 from thalweg.core.notices import logger
 
 
-def explain(error: BaseException, job: Path | None) -> None:
+def print_error(error: BaseException, job: Path | None) -> None:
     """Print one line for an error of Thalweg's own checks, and a traceback for any other."""
     sources = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
     refused = (

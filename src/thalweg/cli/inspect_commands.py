@@ -22,7 +22,7 @@ from thalweg.runs import remote
 from thalweg.runs.listing import is_main_result
 from thalweg.runs.part_names import FORK, differing_keys, worth_naming
 
-_FIGURES = 4
+_FIGURES = 4  # significant ones, of a metric in a table
 
 
 def list_runs(

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-LARGEST = 1_000_000  # bytes
-DEEPEST = 16
+_MOST_BYTES = 1_000_000
+DEEPEST = 16  # levels of tables and lists
 FROM = "from"  # a Python keyword, so it is never the name of an argument
 
 Table = dict[str, Any]
 Key = tuple[str, ...]
 
-CALLS = ("model", "loss", "data")
+CALLS = ("model", "loss", "data")  # the keys that name the user's code
 _WORDS = {"true": True, "false": False}
 _NUMBER = re.compile(r"[+-]?(\d+\.\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
 # tomllib's time and memory grow with the square of a dotted key's length.
@@ -33,12 +33,12 @@ def read(path: Path) -> Table:
     """Return the file's tables, however an editor has saved it."""
     try:
         with path.open("rb") as file:
-            content = file.read(LARGEST + 1)
+            content = file.read(_MOST_BYTES + 1)
     except OSError as error:
         raise JobError("", f"Cannot read the job file ({error.strerror}).") from None
-    if len(content) > LARGEST:
+    if len(content) > _MOST_BYTES:
         raise JobError(
-            "", f"A job file may have {LARGEST:,} bytes. Keep data in files of their own."
+            "", f"A job file may have {_MOST_BYTES:,} bytes. Keep data in files of their own."
         )
     text = _decoded(content)
     try:

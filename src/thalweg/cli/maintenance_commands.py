@@ -1,4 +1,4 @@
-"""`thalweg verify`, `clean` and `sync`. Each goes on past a bad run, and returns success."""
+"""`thalweg verify`, `clean` and `sync`. Each goes past a bad run, and tells if all went well."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -67,15 +67,12 @@ def sync_runs(
 ) -> bool:
     """Send what is missing to the trackers given, or else to those that each run recorded."""
     chosen: list[BuiltIn] = []
-    try:
-        if mlflow is not None:
-            chosen.append(MLflow(mlflow) if experiment is None else MLflow(mlflow, experiment))
-        if tensorboard is not None:
-            chosen.append(TensorBoard(tensorboard))
-        if wandb is not None:
-            chosen.append(WandB(wandb))
-    except ImportError as error:
-        raise ValueError(str(error)) from None
+    if mlflow is not None:
+        chosen.append(MLflow(mlflow) if experiment is None else MLflow(mlflow, experiment))
+    if tensorboard is not None:
+        chosen.append(TensorBoard(tensorboard))
+    if wandb is not None:
+        chosen.append(WandB(wandb))
     done, sent = True, False
     for folder in folders:
         run = folder.resolve().name

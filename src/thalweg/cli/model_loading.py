@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from thalweg.cli import job_file, sweep
 from thalweg.cli.flags import CodeFlags
 from thalweg.cli.job_file import CALLS, FROM, JobError, Table
-from thalweg.cli.plan import data_under, loss_of, loss_under
+from thalweg.cli.plan import build_data, build_loss, loss_of
 from thalweg.cli.selection import is_run, one_run
 from thalweg.cli.user_code import in_job_folder
 from thalweg.cli.values import Call, call_of, convert, table_at
@@ -65,7 +65,7 @@ def source_of(names: Sequence[str], root: str) -> WeightSource:
 
 @dataclass(frozen=True)
 class Loaded:
-    """The user's objects.
+    """The user's model, loss and data, as a diagnostic command has built them.
 
     Attributes:
         loss: As it was built, which may be a dict, and may still take `step`.
@@ -80,7 +80,7 @@ class Loaded:
 
     @cached_property
     def data(self) -> Data:
-        """That to measure on."""
+        """The data to measure on: the validation set, if there is one."""
         return _eval_data(self.built)
 
     @property
@@ -103,7 +103,7 @@ def loaded(code: CodeFlags, source: WeightSource) -> Iterator[Loaded]:
         make_model, make_data = (call_of(settings[name], name) for name in ("model", "data"))
         make_loss = loss_of(settings["loss"])
         model = _with_weights(make_model, seed, source)
-        built, loss = data_under(seed, make_data), loss_under(seed, make_loss)
+        built, loss = build_data(seed, make_data), build_loss(seed, make_loss)
         yield Loaded(model, make_model, loss, built, source)
 
 

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from thalweg.cli.job_file import CALLS, FROM, JobError, Table
 from thalweg.cli.selection import ROOT
+from thalweg.cli.sweep import Experiment
 from thalweg.cli.user_code import is_reference
 from thalweg.cli.values import (
     Call,
@@ -91,10 +92,10 @@ class Plan:
 
     def loaders(self) -> tuple[DataLoader[Any], Any]:
         """Build the data for training, and any for validation."""
-        return _loaders(data_under(self.recipe.seed, self.data))
+        return _loaders(build_data(self.recipe.seed, self.data))
 
     def built_loss(self) -> Any:
-        return loss_under(self.recipe.seed, self.loss)
+        return build_loss(self.recipe.seed, self.loss)
 
     def built_hooks(self) -> list[Any]:
         return [hook.bound() for hook in self.hooks]
@@ -104,13 +105,13 @@ class Plan:
             return [make() for make in self.callbacks]
 
 
-def data_under(seed: int, data: Call) -> Any:
+def build_data(seed: int, data: Call) -> Any:
     """Build a job's data, so that a random split is the same at each start and in each command."""
     with RNGState().seeded(seed, "data"):
         return data()
 
 
-def loss_under(seed: int, loss: PlannedLoss) -> Any:
+def build_loss(seed: int, loss: PlannedLoss) -> Any:
     """Build a job's loss, which may have random weights of its own."""
     with RNGState().seeded(seed, "loss"):
         return _bound(loss)
@@ -137,6 +138,16 @@ def plan_of(settings: Table) -> Plan:
         "trackers": _trackers(table_at(settings.get("trackers", {}), "trackers")),
     }
     return Plan(model, loss, data, recipe, hooks, callbacks, options)
+
+
+def checked_plan(experiment: Experiment) -> Plan:
+    """Return an experiment's plan. An error in it names the experiment."""
+    try:
+        return plan_of(experiment.settings)
+    except JobError as error:
+        if experiment.label:
+            error.add_note(f"(In the experiment {experiment.label}.)")
+        raise
 
 
 def _listed(settings: Table, key: str) -> list[Any]:
@@ -184,6 +195,7 @@ def _one_loss(value: Any, key: str) -> Call | str:
 
 
 def _options(settings: Table) -> Table:
+    """Convert `fit`'s options, and check them now, so that a sweep fails before it trains."""
     options = {n: convert(settings[n], kind, n) for n, kind in _OPTIONS.items() if n in settings}
     if (name := options.get("name")) is not None:
         if not name.strip():
@@ -199,12 +211,10 @@ def _options(settings: Table) -> Table:
             parse_seconds("hang_timeout", options["hang_timeout"])
     if fork := options.get("fork"):
         options["fork"] = fork.run, fork.step
-    with errors_at("checkpoints"):
-        if isinstance(options.get("checkpoints"), int):
-            Checkpoints(count=options["checkpoints"])
-    with errors_at("snapshots"):
-        if isinstance(options.get("snapshots"), int):
-            Snapshots(count=options["snapshots"])
+    for key, kind in (("checkpoints", Checkpoints), ("snapshots", Snapshots)):
+        with errors_at(key):
+            if isinstance(options.get(key), int):
+                kind(count=options[key])
     with errors_at("devices"):
         if "devices" in options and not is_a_rank():
             listed_devices(options["devices"])
@@ -220,7 +230,7 @@ def _config(settings: Table, **calls: PlannedLoss) -> Table:
     for name, call in calls.items():
         if name in config:
             raise JobError(f"config.{name}", f"The job's {name} is stored there. Rename it.")
-        config[name] = Shown(_shown(call))  # arguments count through what they build
+        config[name] = Shown(_shown(call))  # recorded, but no part of the identity
     return config
 
 

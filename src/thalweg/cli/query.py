@@ -24,7 +24,7 @@ def field_named(name: str, names: Collection[str]) -> str:
         'config.model.width'
     """
     matches = [name] if name in names else sorted(n for n in names if n.endswith(f".{name}"))
-    # As "lr" is the recipe's, also beside the rates of its parameter groups.
+    # "lr" means the recipe's rate, even if its parameter groups have their own.
     matches = [n for n in matches if not n.startswith("recipe.groups.")] or matches
     if len(matches) > 1:
         raise ValueError(f"{name!r} could be {' or '.join(matches)}. Give the whole name.")
@@ -40,11 +40,12 @@ def condition(text: str, names: Collection[str]) -> tuple[str, Callable[[Fields]
     name, sign, wanted = field_named(match[1].strip(), names), match[2], match[3].strip()
     if sign not in _ORDERS:
         return name, lambda fields: _equals(fields.get(name), wanted) != (sign == "!=")
-    if name != "started" and _number(wanted) is None:
+    # Times are in ISO format, so they compare as text.
+    read: Callable[[Any], Any] = (lambda time: time) if name == "started" else _number
+    if read(wanted) is None:
         raise ValueError(f"{sign} compares numbers, got {wanted!r} in the filter {text!r}.")
 
     def holds(fields: Fields) -> bool:
-        read: Any = (lambda time: time) if name == "started" else _number
         value = read(fields.get(name))
         return value is not None and bool(_ORDERS[sign](value, read(wanted)))
 

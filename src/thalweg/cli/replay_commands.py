@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from thalweg.analysis.explain import explain
-from thalweg.cli import errors, job_file, sweep
+from thalweg.cli import job_file, sweep
+from thalweg.cli.errors import print_error
 from thalweg.cli.flags import CodeFlags, JobFlags, devices_of
 from thalweg.cli.job_file import CALLS, JobError, Table
 from thalweg.cli.model_loading import settings_as_trained
@@ -121,7 +122,7 @@ def _with_job(
     overrides: Sequence[str],
     work: Callable[[Run, Plan], Callable[[], None]],
 ) -> int:
-    """Work in the job file's folder, finish on rank 0 alone, and return the exit code."""
+    """Call `work` in the job file's folder, then what it returns on rank 0. Give the exit code."""
     job = flags.job.expanduser().absolute()
     try:
         changes = [*map(job_file.parse_override, overrides)]
@@ -132,7 +133,7 @@ def _with_job(
     except RunBusyError as error:
         raise ValueError(str(error)) from None
     except Exception as error:
-        errors.explain(error, job if isinstance(error, JobError) else None)
+        print_error(error, job if isinstance(error, JobError) else None)
         return 1
     return 0
 
@@ -170,7 +171,7 @@ def _changed_recipe(run: Run, in_file: Recipe, changed: Recipe, fields: set[str]
 
 
 def _likeness(table: Table, record: Record) -> int:
-    """Count the settings of an experiment that the run has too."""
+    """Count the settings in which an experiment agrees with the run's record."""
     recorded = {"recipe": record.recipe, "config": record.config}
     tables = {name: own for name in recorded if isinstance(own := table.get(name), dict)}
     return sum(recorded[name].get(k) == v for name, own in tables.items() for k, v in own.items())

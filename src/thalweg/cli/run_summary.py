@@ -29,7 +29,7 @@ def summarize(folder: Path) -> RunSummary:
         found["url"] = url
     try:
         remote.fetch_records(folder)
-        record = _finished_record(folder) or _any_record(folder)
+        record = _read_record(folder)
         parent = record.get("parent")
         return found | {
             **{name: record[name] for name in _FACTS},
@@ -74,7 +74,7 @@ def record_of(run: RunSummary) -> dict[str, Any]:
     """Return a finished run's `run.json`, and of any other run only the status."""
     if run["status"] != "finished":
         return {"status": run["status"]}
-    return _finished_record(Path(run["path"])) or _any_record(Path(run["path"]))
+    return _read_record(Path(run["path"]))
 
 
 def forks_of(folder: Path) -> list[tuple[int, str]]:
@@ -88,16 +88,13 @@ def forks_of(folder: Path) -> list[tuple[int, str]]:
     return sorted(found)
 
 
-def _finished_record(folder: Path) -> dict[str, Any] | None:
-    """Read a finished run's `run.json` without importing torch, which takes seconds."""
+def _read_record(folder: Path) -> dict[str, Any]:
+    """Read `run.json`. For a finished run, that is done without torch's slow import."""
     with suppress(OSError, ValueError):
         match json.loads((folder / "run.json").read_bytes(), parse_constant=str):
             case {"format": 1, "status": "finished"} as record:
                 return dict(record)
-    return None
 
-
-def _any_record(folder: Path) -> dict[str, Any]:
     from thalweg.runs.record import Record, plain
     from thalweg.runs.run import as_run
 

@@ -32,7 +32,7 @@ def groups_of(
     if not any(means):
         return [*groups]
     rows: list[query.Fields] = [
-        {"group": group, "mean": _strict(found.mean) if found else None}
+        {"group": group, "mean": _json_number(found.mean) if found else None}
         for group, found in zip(groups, means, strict=True)
     ]
     return [row["group"] for row in query.order(rows, "mean", reverse=reverse)]
@@ -70,7 +70,7 @@ def as_json(group: Group) -> dict[str, Any]:
         "status": group[0]["status"],
         "settings": _shared(group),
         "summary": {
-            name: {"mean": _strict(found.mean), "std": _strict(found.std)}
+            name: {"mean": _json_number(found.mean), "std": _json_number(found.std)}
             for name, found in _spreads(group).items()
         },
     }
@@ -108,6 +108,6 @@ def _spreads(group: Group) -> dict[str, Spread]:
     return {name: value for name, value in found.items() if value}
 
 
-def _strict(value: float | None) -> float | str | None:
+def _json_number(value: float | None) -> float | str | None:
     """Spell a number that is not finite as `run.json` does."""
     return value if value is None or math.isfinite(value) else str(value)

@@ -5,11 +5,12 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from thalweg.cli.job_file import DEEPEST, JobError, Key, Table, assign, leaves
+from thalweg.cli.job_file import DEEPEST, JobError, Key, Table, assign, leaves, parse_override, read
 
-LONGEST = 1000  # experiments
+_MOST_EXPERIMENTS = 1000
 
 Changes = Sequence[tuple[Key, Any]]
 
@@ -20,6 +21,21 @@ class Experiment:
 
     settings: Table
     label: str
+
+
+def read_experiments(
+    path: Path, overrides: Sequence[str], devices: int | list[int | str] | None = None
+) -> list[Experiment]:
+    """Read a job file and expand it, with a command's `key=value` overrides and `--devices`."""
+    try:
+        changes = [parse_override(text) for text in overrides]
+        if devices is not None:
+            if any(key[0] == "devices" for key, _ in changes):
+                raise ValueError("--devices and devices=... say the same thing. Give one.")
+            changes.append((("devices",), devices))
+        return experiments(read(path), changes)
+    except JobError as error:
+        raise ValueError(f"{path}: {error}") from None
 
 
 def experiments(job: Table, overrides: Changes = ()) -> list[Experiment]:
@@ -97,11 +113,10 @@ def _free(table: Table, pinned: Sequence[Key]) -> dict[Key, Any]:
 
 
 def _check_length(count: int) -> None:
-    if count > LONGEST:
+    if count > _MOST_EXPERIMENTS:
         size = f"{count:,}" if count < 10**15 else f"about 1e{math.log10(count):.0f}"
-        raise JobError(
-            "sweep", f"It has {size} experiments, and the limit is {LONGEST:,}. Split it up."
-        )
+        problem = f"It has {size} experiments, and the limit is {_MOST_EXPERIMENTS:,}."
+        raise JobError("sweep", f"{problem} Split it up.")
 
 
 def _spelled(value: Any) -> str:

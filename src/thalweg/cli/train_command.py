@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from thalweg.cli.errors import explain
-from thalweg.cli.job_file import JobError
-from thalweg.cli.plan import Plan, plan_of
+from thalweg.cli.errors import print_error
+from thalweg.cli.plan import Plan, checked_plan
 from thalweg.cli.sweep import Experiment
 from thalweg.cli.text import print_table, spelled
 from thalweg.cli.user_code import in_job_folder
@@ -17,7 +16,7 @@ from thalweg.core.notices import logger
 from thalweg.runs.errors import RunBusyError
 from thalweg.runs.run import Run
 
-_TERMINATED = 143
+_TERMINATED = 143  # the exit status after SIGTERM
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0  # seconds: each look at a busy run builds its data again
 
 
@@ -38,7 +37,7 @@ def train_all(path: Path, experiments: Sequence[Experiment], resume: bool | str)
                 _Task(experiment.label, checked_plan(experiment)) for experiment in experiments
             ]
         except Exception as error:
-            explain(error, path)
+            print_error(error, path)
             return False
         try:
             _run_all(tasks, path, resume)
@@ -63,16 +62,6 @@ def result_line(run: Run) -> str:
     summary = run.summary
     names = [name for name in summary if name.startswith("val/")] or ["train/loss"]
     return " ".join(f"{name}={spelled(summary.get(name), 4)}" for name in names)
-
-
-def checked_plan(experiment: Experiment) -> Plan:
-    """Return an experiment's plan. An error in it names the experiment."""
-    try:
-        return plan_of(experiment.settings)
-    except JobError as error:
-        if experiment.label:
-            error.add_note(f"(In the experiment {experiment.label}.)")
-        raise
 
 
 def _run_all(tasks: Sequence[_Task], path: Path, resume: bool | str) -> None:
@@ -111,7 +100,7 @@ def _attempt(task: _Task, path: Path, resume: bool | str) -> None:
         # An exit by the user's code must neither end the sweep nor pass for success.
         if isinstance(error, SystemExit) and error.code == _TERMINATED:
             raise
-        explain(error, path)
+        print_error(error, path)
         task.status, task.result = "failed", type(error).__name__
     else:
         task.status, task.run, task.result = "finished", run.id, result_line(run)

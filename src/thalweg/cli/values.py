@@ -25,7 +25,7 @@ from thalweg.runs.run import Run
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _NUMBERS: dict[type, TypeAdapter[Any]] = {int: TypeAdapter(int), float: TypeAdapter(float)}
 _NONE = type(None)
-# Here None means a default that is not "off", so `false` would mislead.
+# For these keys None chooses a default and switches nothing off, so `false` may not stand for it.
 _NEVER_OFF = re.compile(r"recipe\.(weight_decay|scaler|groups\.\d+\.\w+)")
 
 
@@ -39,12 +39,12 @@ class Call:
 
     @property
     def __name__(self) -> str:
-        """What a run of this model may be named after."""
+        """The function's name, which a run takes if the job gives it none."""
         return self.reference.rpartition(":")[2].rpartition(".")[2].strip()
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        """Where a finding looks for the line that builds a layer."""
+        """The user's function, in which a finding looks for the line that builds a layer."""
         return self.function
 
     def __call__(self) -> Any:
@@ -126,7 +126,7 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     options = typing.get_args(annotation) if is_union else (annotation,)
     kinds = {typing.get_origin(option) or option: option for option in options}
-    tabled = next(filter(_is_tabled, kinds), WarmupCosine if Schedule in options else None)
+    table_class = next(filter(_is_dataclass, kinds), WarmupCosine if Schedule in options else None)
 
     if Any in kinds:
         return value
@@ -137,13 +137,13 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
         return call_of(value, key, supplied=["update"]).bound()
     if isinstance(value, dict) and Mapping in kinds:
         return {name: _number_or_flag(item) for name, item in value.items()}
-    if isinstance(value, dict) and tabled:
-        return build(tabled, value, key)
+    if isinstance(value, dict) and table_class:
+        return build(table_class, value, key)
     if Sequence in kinds:
         (inner,) = typing.get_args(kinds[Sequence])
         if value is False and len(kinds) == 1:
             return []
-        if _is_tabled(inner):
+        if _is_dataclass(inner):
             items = enumerate(as_list(value))
             return [build(inner, item, f"{key}.{index}") for index, item in items]
         if isinstance(value, list) or (isinstance(value, str) and str not in kinds):
@@ -157,7 +157,7 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
     ):
         return None
     wanted = [words for kind, words in _WANTED.items() if kind in kinds]
-    wanted += ["a list"] * (Sequence in kinds) + ["a table"] * bool(tabled or Mapping in kinds)
+    wanted += ["a list"] * (Sequence in kinds) + ["a table"] * bool(table_class or Mapping in kinds)
     raise JobError(key, f"It must be {' or '.join(wanted)}, got {value!r}.")
 
 
@@ -193,7 +193,7 @@ def errors_at(key: str, table: Table | None = None) -> Iterator[None]:
         raise JobError(f"{key}.{named[0]}" if len(named) == 1 else key, error) from None
 
 
-def _is_tabled(kind: Any) -> bool:
+def _is_dataclass(kind: Any) -> bool:
     return isinstance(kind, type) and dataclasses.is_dataclass(kind)
 
 
