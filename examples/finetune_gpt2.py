@@ -43,10 +43,10 @@ if __name__ == "__main__":
     samples = passages(args.text.read_text(encoding="utf-8"), tokenizer, args.length)
     if len(samples) < 10:
         parser.error(f"{args.text} has {len(samples)} passages; holding out a tenth needs 10")
-    eval_data = len(samples) // 10
+    held_out = len(samples) // 10
     pad = DataCollatorForLanguageModeling(tokenizer, mlm=False)
-    train = DataLoader(samples[:-eval_data], args.batch_size, shuffle=True, collate_fn=pad)
-    val = DataLoader(samples[-eval_data:], args.batch_size, collate_fn=pad)
+    train = DataLoader(samples[:-held_out], args.batch_size, shuffle=True, collate_fn=pad)
+    val = DataLoader(samples[-held_out:], args.batch_size, collate_fn=pad)
 
     pretrained = partial(AutoModelForCausalLM.from_pretrained, args.model)
     print(f"Held-out loss before: {tw.evaluate(pretrained(), None, val)['loss']:.4f}")

@@ -1,4 +1,4 @@
-"""Several runs side by side: what to call each, and a table of how they differ."""
+"""Several runs side by side: opening them, grouping them by seed, and the tables of both."""
 
 import csv
 import io
@@ -78,10 +78,11 @@ def open_runs(run_or_runs: Runs) -> list[RunData]:
     return runs
 
 
-def differing_settings(runs: Sequence[RunData]) -> dict[str, list[Any]]:
-    """Return each run's value of the settings that are not the same in all of them."""
+def common_settings(runs: Sequence[RunData]) -> dict[str, Any]:
+    """Return the settings that are the same in all of the runs."""
     tables = [overview.settings(run) for run in runs]
-    return {name: [table.get(name) for table in tables] for name in differing_keys(tables)}
+    differing = differing_keys(tables)
+    return {name: value for name, value in tables[0].items() if name not in differing}
 
 
 def differing_code(runs: Sequence[RunData]) -> list[str]:
@@ -94,33 +95,33 @@ def differing_code(runs: Sequence[RunData]) -> list[str]:
 
 def table(runs: Sequence[RunData], checks_by_run: Sequence[Findings]) -> list[Column]:
     """Lay out the runs' differing settings, their results and their state."""
-    columns = [Column("", "run", [Cell(run.label, run.label) for run in runs])]
-    columns += _parent_columns(runs)
-    for name, values in differing_settings(runs).items():
-        cells = [Cell(value, overview.spelled(value)) for value in values]
-        columns.append(Column(_SETTINGS, name, cells))
+    columns = [
+        Column("", "run", [_text(run.label) for run in runs]),
+        *_parent_columns(runs),
+        *_setting_columns([overview.settings(run) for run in runs]),
+    ]
     results = [overview.results(run) for run in runs]
     for name in overview.headline(dict.fromkeys(name for result in results for name in result)):
-        columns.append(Column("Results", name, [_figure(result.get(name)) for result in results]))
+        columns.append(Column("Results", name, [_number(result.get(name)) for result in results]))
     verdicts = map(verdict_on, runs, checks_by_run)
     state = {
         "verdict": [Cell(verdict.short, verdict.short, verdict.tone) for verdict in verdicts],
-        "findings": [_figure(len(checks)) for checks in checks_by_run],
-        "status": [Cell(run.status, run.status) for run in runs],
+        "findings": [_number(len(checks)) for checks in checks_by_run],
+        "status": [_text(run.status) for run in runs],
     }
     if any(reasons := [*map(stop_reason, runs)]):
-        state["stopped early since"] = [Cell(reason or None, reason or "–") for reason in reasons]
+        state["stopped early since"] = [_text(reason or None) for reason in reasons]
     if not all(exact := [not run.record.nondeterministic for run in runs]):
         state["exact"] = [Cell(is_exact, str(is_exact)) for is_exact in exact]
     state |= {
-        "last step": [_figure(run.steps) for run in runs],
-        "seconds": [_figure(run.seconds, 3) for run in runs],
-        "id": [Cell(run.id, run.id) for run in runs],
+        "last step": [_number(run.steps) for run in runs],
+        "seconds": [_number(run.seconds, 3) for run in runs],
+        "id": [_text(run.id) for run in runs],
     }
     columns += [Column("State", name, cells) for name, cells in state.items()]
     measured = [overall(run.throughput) for run in runs]
     return columns + [
-        Column("Throughput", name, [_figure(values.get(name), 3) for values in measured])
+        Column("Throughput", name, [_number(values.get(name), 3) for values in measured])
         for name in MEASURES
         if any(name in values for values in measured)
     ]
@@ -135,7 +136,7 @@ def grouped_by_seed(runs: Sequence[RunData]) -> Groups:
     names = [{run.record.name or "" for run in group} for group in groups]
     by_name = [found.pop() if len(found) == 1 else "" for found in names]
     several = [group for group in groups if len(group) > 1]
-    # An unfinished run has the settings of a group, so may need its own label.
+    # An unfinished run is a group of one with another group's settings, so it keeps its label.
     of_several = iter(by_settings([*map(_settings_of, several)]))
     mixed = [
         _label_of_seeds(g, next(of_several), len(several)) if g[1:] else g[0].label for g in groups
@@ -151,28 +152,26 @@ def grouped_by_seed(runs: Sequence[RunData]) -> Groups:
 def group_table(groups: Groups, *, for_csv: bool = False) -> list[Column]:
     """Lay out each group's settings, and the mean and standard deviation of its results."""
     columns = [
-        Column("", "group", [Cell(label, label) for label in groups]),
-        Column("", "runs", [_figure(len(group)) for group in groups.values()]),
+        Column("", "group", [_text(label) for label in groups]),
+        Column("", "runs", [_number(len(group)) for group in groups.values()]),
         *_parent_columns([group[0] for group in groups.values()]),
+        *_setting_columns([*map(_settings_of, groups.values())]),
     ]
-    tables = [*map(_settings_of, groups.values())]
-    for name in differing_keys(tables):
-        cells = [Cell(table.get(name), overview.spelled(table.get(name))) for table in tables]
-        columns.append(Column(_SETTINGS, name, cells))
     results = [[overview.results(run) for run in group] for group in groups.values()]
     heading = "Mean ± standard deviation"
     for name in overview.headline(dict.fromkeys(n for g in results for one in g for n in one)):
         spreads = [spread(result.get(name) for result in group) for group in results]
-        cells = [Cell(s.mean, s.spelled(wording.number)) if s else _figure(None) for s in spreads]
+        cells = [Cell(s.mean, s.spelled(wording.number)) if s else _number(None) for s in spreads]
         columns.append(Column(heading, name, cells))
         if for_csv:
             columns.append(
-                Column(heading, f"{name} std", [_figure(s.std if s else None) for s in spreads])
+                Column(heading, f"{name} std", [_number(s.std if s else None) for s in spreads])
             )
-    statuses = [Cell(group[0].status, group[0].status) for group in groups.values()]
-    ids = [" ".join(run.id for run in group) for group in groups.values()]
-    columns.append(Column("State", "status", statuses))
-    return columns + [Column("State", "ids", [Cell(text, text) for text in ids])] * for_csv
+    columns.append(Column("State", "status", [_text(group[0].status) for group in groups.values()]))
+    if for_csv:
+        ids = [_text(" ".join(run.id for run in group)) for group in groups.values()]
+        columns.append(Column("State", "ids", ids))
+    return columns
 
 
 def as_csv(columns: Sequence[Column]) -> str:
@@ -188,7 +187,15 @@ def as_csv(columns: Sequence[Column]) -> str:
     return f"\ufeff{text.getvalue()}"  # without the byte order mark, Excel does not assume UTF-8
 
 
-def _figure(value: float | None, figures: int = 4) -> Cell:
+def _text(value: str | None) -> Cell:
+    return Cell(value, "–" if value is None else value)
+
+
+def _count(value: int | None) -> Cell:
+    return Cell(value, "–" if value is None else f"{value:,}")
+
+
+def _number(value: float | None, figures: int = 4) -> Cell:
     return Cell(value, "–" if value is None else wording.number(value, figures))
 
 
@@ -196,18 +203,21 @@ def _settings_of(group: Sequence[RunData]) -> dict[str, Any]:
     return shared_settings([overview.settings(run) for run in group])
 
 
+def _setting_columns(tables: Sequence[Mapping[str, Any]]) -> list[Column]:
+    return [
+        Column(_SETTINGS, name, [Cell(t.get(name), overview.spelled(t.get(name))) for t in tables])
+        for name in differing_keys(tables)
+    ]
+
+
 def _parent_columns(runs: Sequence[RunData]) -> list[Column]:
     parents = [run.record.parent for run in runs]
     if not any(parents):
         return []
     return [
-        Column("Fork of", "parent", [Cell(p and p.id, p.id if p else "–") for p in parents]),
+        Column("Fork of", "parent", [_text(p.id if p else None) for p in parents]),
         Column("Fork of", "fork step", [_count(p.step if p else None) for p in parents]),
     ]
-
-
-def _count(value: int | None) -> Cell:
-    return Cell(value, "–" if value is None else f"{value:,}")
 
 
 def _label_of_seeds(group: Sequence[RunData], settings: str, count: int) -> str:

@@ -41,7 +41,7 @@ class Relative:
     """A run's parent, or one of its forks.
 
     Attributes:
-        step: The last that the two share.
+        step: The last step that the two share.
         run: None if it is not opened, and `absence` then says why.
     """
 
@@ -87,7 +87,7 @@ def parent_of(run: RunData) -> Relative | None:
 
 def forks_of(run: RunData) -> tuple[list[Relative], int]:
     """Return the newest forks in the run's root by step, and the number of those left out."""
-    with suppress(StoreError):  # then those that are known will do
+    with suppress(StoreError):  # the forks that are cached here will do
         remote.list_runs(run.path.parent)
     found = [
         (record.last_started, folder, record.fork_step)
@@ -146,7 +146,7 @@ def _beside(folder: Path, name: str) -> Path | None:
 
 
 def _share_losses(first: RunData, second: RunData, step: int) -> bool:
-    """Compare the records too, since a deleted run's id may be used again."""
+    """Tell whether two runs have the same losses up to `step`. An id may have been reused."""
     steps, *rows = np.intersect1d(
         first.history["step"], second.history["step"], assume_unique=True, return_indices=True
     )

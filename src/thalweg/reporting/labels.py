@@ -13,7 +13,7 @@ from thalweg.runs.seed_groups import is_seed
 
 _LONGEST_LABEL = 80
 _LONGEST_VALUE = 24
-_LONGEST_CHANGES = 36  # of a fork, beyond which it goes by those that set it apart
+_LONGEST_CHANGES = 36  # beyond this, a fork's label has only what tells it from other forks
 
 
 def run_labels(runs: Sequence[RunData]) -> list[str]:

@@ -18,7 +18,7 @@ from thalweg.runs.throughput import overall
 _ALWAYS = ("optimizer", "lr", "schedule", "precision", "seed")
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Recipe)}
 _MOST_AVERAGED = 100
-_CUSTOM = "custom"  # a `Precision`, beside "fp32" and the other names
+_CUSTOM = "custom"  # shown for a precision that is a `Precision`, and no name such as "fp32"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,7 @@ def results(run: RunData) -> dict[str, float]:
 
 
 def headline(names: Collection[str]) -> list[str]:
-    """Choose the results to show. Beside those of validation, the loss stands for training's."""
+    """Choose the results to show: with a validation, its metrics and only the training loss."""
     ordered = sorted(names, key=lambda name: not name.startswith("val/"))
     if not any(name.startswith("val/") for name in names):
         return ordered

@@ -62,7 +62,7 @@ class RunData:
         last = max(self.steps, self.final_step or int(self.status == "finished"))
         if len(np.unique(has_loss)) < last:
             return f"metrics.jsonl lacks {'some' if len(has_loss) else 'all'} of the run's steps"
-        with suppress(OSError, ValueError):  # of the index, which says nothing of the metrics
+        with suppress(OSError, ValueError):  # damaged checksums say nothing of the metrics
             if path in damaged_files(self.path, only=path.name):
                 return "metrics.jsonl does not match its checksum"
         return ""
@@ -132,9 +132,9 @@ class RunData:
 
     @cached_property
     def spikes(self) -> list[Spike]:
-        """Those that no guard has rolled back, by their rows of the history."""
+        """The loss spikes that no guard has rolled back, as rows of the history."""
         losses = self.column("train/loss")
-        # With the overflows, since a scaler skips just those steps whose loss is far too high.
+        # Overflows count too, since a scaler skips just those steps whose loss is far too high.
         is_seen = ~self.history["skipped"] | self.history["phase"].astype(bool)
         (rows,) = (np.isfinite(losses) & is_seen).nonzero()
         found = find_spikes(losses[rows]) if len(rows) >= FEWEST else []

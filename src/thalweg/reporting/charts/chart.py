@@ -64,7 +64,7 @@ class Series:
         shades: A quantity that colours each point.
         notes: What to say about each point: under the pointer or, as "names", in its place.
         steps: The step of each point, by which a replay reveals them.
-        owners: As those of `Events`.
+        owners: For each point, the names of the series that it belongs to, and is hidden with.
     """
 
     name: str
@@ -141,7 +141,7 @@ class Field:
 
     def ticks(self) -> dict[float, str]:
         """Return a few round values, by their heights."""
-        ticks = (log_ticks if self.scale.log else even_ticks)(*self.span)
+        ticks = (log_ticks if self.scale.log else _even_ticks)(*self.span)
         return {float(self.height_of(tick)): f"{tick:g}".replace("e-0", "e-") for tick in ticks}
 
 
@@ -166,8 +166,8 @@ class Chart:
     compares: bool = False
 
     @property
-    def is_solid(self) -> bool:
-        """Whether it has three dimensions."""
+    def is_3d(self) -> bool:
+        """Whether it is a surface."""
         return self.field is not None and self.field.style == "surface"
 
     @cached_property
@@ -181,7 +181,7 @@ class Chart:
         """Whether its marks need telling apart."""
         is_plain = self.field is None and not self.events and not self.compares
         entries = sum(series.listed for series in self.series) + len(self.events)
-        return entries > (1 if is_plain else 0) and not self.is_solid
+        return entries > (1 if is_plain else 0) and not self.is_3d
 
 
 def finite(values: ArrayLike) -> Array:
@@ -190,11 +190,11 @@ def finite(values: ArrayLike) -> Array:
     return np.asarray(array[np.isfinite(array)])
 
 
-def even_ticks(low: float, high: float) -> list[float]:
+def _even_ticks(low: float, high: float) -> list[float]:
     """Return a few round numbers from `low` to `high`.
 
     Example:
-        >>> even_ticks(0.13, 0.9)
+        >>> _even_ticks(0.13, 0.9)
         [0.2, 0.4, 0.6, 0.8]
     """
     power = 10.0 ** math.floor(math.log10((high - low) / 6))
@@ -211,7 +211,7 @@ def log_ticks(low: float, high: float) -> list[float]:
         [0.1, 0.2, 0.5, 1.0, 2.0]
     """
     if high - low < 0.8:
-        return even_ticks(10**low, 10**high)
+        return _even_ticks(10**low, 10**high)
     leading = (1, 2, 5) if high - low <= 2.5 else (1,)
     powers = range(math.floor(low), math.ceil(high) + 1, 1 + int(high - low) // 7)
     ticks = (float(f"{digit}e{power}") for power in powers for digit in leading)

@@ -49,6 +49,7 @@ STABILITY = {
     "critical_sharpness": "critical sharpness",
     "noise_scale": "gradient noise scale",
 }
+# For a curve of stability, the column that is drawn with it.
 _BESIDE = {"critical_rate": "lr", "preconditioned_sharpness": "edge"}
 _SPLITS = {"train": "training", "val": "validation"}
 
@@ -89,11 +90,11 @@ def curve_chart(runs: Sequence[RunData], name: str, *, log: bool | None = None) 
             curve, split = Series(column, *_points(run, column)), _split_of(column)
             if len(runs) > 1:
                 colour, variant = colour_and_variant(number)
-                part = _look(run, column)[0] if split else column
+                part = _style_of(run, column)[0] if split else column
                 label = f"{run.label}, {part}" if len(columns) > 1 else run.label
                 curve = replace(curve, name=label, colour=colour, variant=variant + place)
             elif split:
-                label, colour, variant = _look(run, column)
+                label, colour, variant = _style_of(run, column)
                 curve = replace(curve, name=label, colour=colour, variant=variant)
             elif column in (rates := _group_rates(run)):
                 # Dotted, since the report's curves share one key and their colours.
@@ -166,7 +167,8 @@ def over_seeds(chart: Chart, name: str, groups: Mapping[str, Sequence[RunData]])
         for run, curve in curves.items():
             for smooth in _downsampled(curve, name, most, parts[run])[-1:]:
                 lines.append((run, parts[run], smooth))
-                series += [replace(smooth, style="faint", listed=False)] * (len(curves) > 1)
+                if len(curves) > 1:
+                    series.append(replace(smooth, style="faint", listed=False))
         mean = Series(label, steps, np.mean(values, 0), colour, variant=variant)
         longest = min((parts[run] for run in curves), key=lambda branch: branch.start)
         series += _downsampled(mean, name, most, longest)[-1:]
@@ -210,7 +212,7 @@ def _metric_of(run: RunData, column: str) -> str:
     return column.removeprefix(_prefix_of(run, column))
 
 
-def _look(run: RunData, column: str) -> tuple[str, str, int]:
+def _style_of(run: RunData, column: str) -> tuple[str, str, int]:
     """Return the name, colour and dashes of a curve of training or validation."""
     plain = _split_of(column), BLUE if column.startswith("train/") else ORANGE, 0
     return _val_prefixes(run).get(_prefix_of(run, column), plain)

@@ -1,11 +1,10 @@
 """The marks on a curve: skipped steps, those passed over, rollbacks, restarts and the fork."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 import numpy as np
 
-from thalweg.reporting.charts.chart import GREEN, GREY, PINK, RED, Array, Events
+from thalweg.reporting.charts.chart import GREEN, GREY, PINK, RED, Array, Events, Symbol
 from thalweg.reporting.charts.downsampling import spread_out
 from thalweg.reporting.family import Branch
 from thalweg.reporting.run_data import RunData
@@ -14,32 +13,29 @@ from thalweg.runs import wording
 Marks = list[tuple[int, str]]
 
 _MOST_EVENTS = 300
-_SKIP = Events("skipped step", np.empty(0), "cross", RED)
-_PASSED_OVER = Events("passed over", np.empty(0), "ring", GREY)
-_ROLLBACK = Events("rollback", np.empty(0), "back", PINK)
-_RESTART = Events("restart", np.empty(0), "rule", GREY)
-_FORK = Events("fork", np.empty(0), "rule", GREEN)
 
 
 def events_of(runs: Mapping[RunData, Branch]) -> list[Events]:
     """Mark those of all the runs together. A step that several share is marked once."""
-    found = []
-    for kind, find in (
-        (_SKIP, _skips),
-        (_PASSED_OVER, _passed_over),
-        (_ROLLBACK, _rollbacks),
-        (_RESTART, _restarts),
-        (_FORK, _fork),
-    ):
+    kinds: list[tuple[str, Symbol, str, Callable[[RunData, Branch], Marks]]] = [
+        ("skipped step", "cross", RED, _skips),
+        ("passed over", "ring", GREY, _passed_over),
+        ("rollback", "back", PINK, _rollbacks),
+        ("restart", "rule", GREY, _restarts),
+        ("fork", "rule", GREEN, _fork),
+    ]
+    found, several = [], len(runs) > 1
+    for name, symbol, colour, find in kinds:
         labelled = [
-            (step, f"{run.label}: {note}" if len(runs) > 1 else note, (run.label,))
+            (step, f"{run.label}: {note}" if several else note, (run.label,))
             for run, branch in runs.items()
             for step, note in find(run, branch)
         ]
         if labelled:
-            steps, notes, owners = zip(*labelled, strict=True)
-            marks = replace(kind, x=np.array(steps), notes=notes)
-            found.append(replace(marks, owners=owners) if len(runs) > 1 else marks)
+            x, notes, owners = zip(*labelled, strict=True)
+            found.append(
+                Events(name, np.array(x), symbol, colour, notes, owners if several else ())
+            )
     return found
 
 

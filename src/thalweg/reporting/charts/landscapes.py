@@ -169,7 +169,7 @@ def describe_spectrum(spectrum: Spectrum) -> str:
 
 
 def _error(plane: Landscape, metric: str) -> str:
-    """Give it with its unit, since that of the loss is relative and that of a metric is not."""
+    """Spell the plane's error with its unit: relative for the loss, and absolute for a metric."""
     if metric == "loss":
         return f"{plane.error:.2%} of the loss there"
     error, values = plane.metric_errors.get(metric, np.nan), finite(plane.metrics[metric])

@@ -51,7 +51,7 @@ def embedding(picture: Embedding | RunSource, *, ax: Axes | None = None) -> Figu
 
 def contact_sheet(sweep: Sweep) -> Figure:
     """Draw all of a sweep's pictures small, each with its settings, and frame the best."""
-    return _draw_contact_sheet(_require(sweep), pyplot.figure())
+    return _draw_contact_sheet(_checked_sweep(sweep), pyplot.figure())
 
 
 def sweep_files(
@@ -63,7 +63,7 @@ def sweep_files(
         format: "png", "svg" or "pdf".
         transparent: Leave out the background.
     """
-    pictures, best = PictureFolder(folder, format, transparent), _require(sweep).best
+    pictures, best = PictureFolder(folder, format, transparent), _checked_sweep(sweep).best
     names = (
         f"perplexity{e.perplexity:g}-exaggeration{e.early_exaggeration:.3g}-rate{e.learning_rate:g}"
         for e in sweep.embeddings
@@ -76,7 +76,7 @@ def sweep_files(
     return [*paths, pictures.write(_draw_contact_sheet(sweep, Figure()), "contact-sheet")]
 
 
-def _require(sweep: object) -> Sweep:
+def _checked_sweep(sweep: object) -> Sweep:
     if not isinstance(sweep, Sweep):
         raise TypeError(f"Expected what tw.embedding.sweep returns, got {type(sweep).__name__}.")
     return sweep

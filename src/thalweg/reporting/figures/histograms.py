@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from thalweg.core import models
 from thalweg.core.checks import unknown
-from thalweg.reporting.charts.chart import COLOURS, brief
+from thalweg.reporting.charts.chart import BLUE, brief
 from thalweg.reporting.figures.axes import AS_TEXT, checked_axes, figure_of, note
 from thalweg.reporting.figures.files import PictureFolder, stems
 from thalweg.runs.layer_statistics import real_entries
@@ -138,7 +138,7 @@ def _panel(ax: Axes, name: str, tensor: Tensor) -> None:
         low, high = low - (abs(low) or 1) / 2, high + (abs(low) or 1) / 2
     # An odd number, so that a constant stands in the middle of its bin.
     bins = min(_BINS, max(10, round(2 * math.sqrt(len(finite))))) | 1
-    ax.stairs(*np.histogram(finite, bins, (low, high)), fill=True, color=COLOURS[0])
+    ax.stairs(*np.histogram(finite, bins, (low, high)), fill=True, color=BLUE)
     ax.xaxis.set_major_locator(MaxNLocator(5))
     ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     ax.ticklabel_format(scilimits=(-3, 4))

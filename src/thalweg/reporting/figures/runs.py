@@ -51,7 +51,7 @@ def curve(
         if not (names := curve_names(runs)):
             raise ValueError(f"There is no {name!r} to draw, since no step is recorded yet.")
         raise unknown("curve", name, names)
-    return to_matplotlib.figure(curve_chart(runs, name, log=_scale(log)), ax)
+    return to_matplotlib.figure(curve_chart(runs, name, log=_checked_log(log)), ax)
 
 
 def curves(run_or_runs: Runs) -> Figure:
@@ -79,7 +79,11 @@ def landscape(
     """
     plane = _result(Landscape, source, name)
     return plane.plot(
-        ax=checked_axes(ax), metric=metric, log=_scale(log), surface=surface, measured=measured
+        ax=checked_axes(ax),
+        metric=metric,
+        log=_checked_log(log),
+        surface=surface,
+        measured=measured,
     )
 
 
@@ -100,7 +104,7 @@ def along_path(
     if not is_loss and log is not None:
         raise ValueError('log applies only to show="loss", since the distance may be 0.')
     plane = _result(Landscape, source, name)
-    if not (charts := path_charts(plane, log=_scale(log))):
+    if not (charts := path_charts(plane, log=_checked_log(log))):
         raise ValueError(f"A {plane.kind} plane has no path. Give one made with along=run.")
     return to_matplotlib.figure(charts[0 if is_loss else 1], ax)
 
@@ -115,7 +119,7 @@ def line(
 ) -> Figure:
     """Draw a `Line`, or one that is stored in a run. The options are `Line.plot`'s."""
     found = _result(Line, source, name)
-    return found.plot(ax=checked_axes(ax), metric=metric, log=_scale(log))
+    return found.plot(ax=checked_axes(ax), metric=metric, log=_checked_log(log))
 
 
 def spectrum(source: Spectrum | RunSource, *, ax: Axes | None = None) -> Figure:
@@ -169,5 +173,5 @@ def _layers(run: RunSource) -> dict[str, TensorHistory]:
     return tensors
 
 
-def _scale(log: bool | None) -> bool | None:
+def _checked_log(log: bool | None) -> bool | None:
     return None if log is None else check_bool("log", log)

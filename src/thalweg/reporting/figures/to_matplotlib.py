@@ -133,7 +133,7 @@ def _field(ax: Axes, field: Field) -> bool:
 
 
 def _borders(centres: Array) -> Array:
-    """Matplotlib can find them too, but gives a lone cell no width."""
+    """Return the cells' edges. Matplotlib can find them too, but gives a lone cell no width."""
     first, last = np.diff(centres)[[0, -1]] if len(centres) > 1 else (1, 1)
     middles = (centres[1:] + centres[:-1]) / 2
     return np.concatenate([[centres[0] - first / 2], middles, [centres[-1] + last / 2]])

@@ -3,10 +3,8 @@
 from thalweg.reporting.findings import diagnostics, losses, steps, stored
 from thalweg.reporting.findings.explained import with_advice
 from thalweg.reporting.run_data import RunData
-from thalweg.runs.finding import CheckSkippedError, Finding, Findings
+from thalweg.runs.finding import CheckSkippedError, Findings
 from thalweg.runs.run import RunSource, as_run
-
-__all__ = ["Finding", "Findings", "findings", "run_checks"]
 
 # Keyed by the text that the report shows when a check passes. Causes come before their effects.
 _CHECKS = {
@@ -46,7 +44,7 @@ def findings(run: RunSource) -> Findings:
 
 
 def run_checks(run: RunData) -> Findings:
-    """Make every check that the run has the data for, after those of its job: they find causes."""
+    """Check the curves. The stored findings on the code and data go first: they name causes."""
     of_job = stored.job_checks(run)
     found, passed, untested = [*steps.failure(run), *of_job], of_job.passed, of_job.untested
     for name, check in _CHECKS.items():
@@ -59,7 +57,7 @@ def run_checks(run: RunData) -> Findings:
         found += own
         if own or (check is diagnostics.idle_layers and diagnostics.without_gradient(run)):
             continue
-        if damage:  # what the other steps show is still true, but the lost ones may hide more
+        if damage:  # a finding holds despite lost steps, but a pass does not
             untested[name] = damage
         else:
             passed.append(name)

@@ -1,4 +1,4 @@
-"""Advice on a spike or an overflow, from what `explain` has found or else that it can."""
+"""Advice on a spike or an overflow: what `explain` has found, or else a pointer to `explain`."""
 
 from dataclasses import replace
 

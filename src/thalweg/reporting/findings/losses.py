@@ -88,7 +88,8 @@ def no_progress(run: RunData) -> Iterator[Finding]:
     has_risen = end > start + abs(start) / 2
     severity: Literal["problem", "warning"] = "problem" if has_risen else "warning"
 
-    # Both beyond the noise, and over long stretches, since the lowest of ten is low by chance.
+    # The fall and the rise must both exceed the noise, and each tenth must be long, since the
+    # lowest of ten medians is low by chance.
     has_relapsed = tenth >= _STRETCH and rise > fall / 2
     has_relapsed = has_relapsed and min(rise, fall) > noise_of(losses[-2 * tenth :])
     if not has_relapsed and end < start - abs(start) / 100:
@@ -97,7 +98,7 @@ def no_progress(run: RunData) -> Iterator[Finding]:
         after = losses[steps > run.history["step"][spike.peak]][:FEWEST]
         had_fallen = spike.level < start - max(fall / 2, abs(start) / 10)
         if had_fallen and after.size and np.median(after) > (spike.level + end) / 2:
-            raise _left_to(run, spike, "training loss")
+            raise _blamed_on(run, spike, "training loss")
     if has_relapsed:
         step = int(steps[best * tenth + tenth // 2])
         yield Finding(
@@ -173,12 +174,12 @@ def overfitting(run: RunData) -> Iterator[Finding]:
             else:
                 found.append(finding)
     if spike and not found:
-        raise _left_to(run, spike, "validation loss")
+        raise _blamed_on(run, spike, "validation loss")
     yield from found
 
 
 def _validations(run: RunData, column: str) -> tuple[Array, Array, float]:
-    """Return their steps and losses, and the rise that is more than a fitted model's noise."""
+    """Return the validations' steps and losses, and the least rise that is more than noise."""
     known = np.isfinite(val := run.column(column))
     when, val = run.history["step"][known], val[known]
     return when, val, max(abs(val.min()) / 10, (val[0] - val.min()) / 20)
@@ -198,8 +199,8 @@ def _spike_behind_rise(run: RunData, column: str) -> Spike | None:
     return None
 
 
-def _left_to(run: RunData, spike: Spike, curve: str) -> CheckSkippedError:
-    """The spike has its own finding, and a second one would send the reader elsewhere."""
+def _blamed_on(run: RunData, spike: Spike, curve: str) -> CheckSkippedError:
+    """Skip a check whose symptom comes from a spike, which has its own finding."""
     step = run.history["step"][spike.peak]
     return CheckSkippedError(f"the spike at step {step:,} has raised the {curve}")
 
@@ -216,7 +217,7 @@ def _overfitting(run: RunData, column: str, subject: str) -> Iterator[Finding]:
     if run.record.val_every:  # a few steps, unlike an epoch, are a noisy sample
         since = np.minimum(since, when - _STRETCH)
     spans = [losses[(since[i] < steps) & (steps <= when[i])] for i in (best, len(val) - 1)]
-    # Below its start as well, since a loss that comes back from a blow-up has fitted nothing.
+    # The training loss must also be below its start: coming back from a blow-up is not fitting.
     if not all(map(len, spans)) or spans[1].mean() >= min(spans[0].mean(), start_of(losses)):
         return
     kept = run.record.best_step

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
 
 from thalweg.reporting.findings.losses import FEWEST_FOR_A_TREND
-from thalweg.reporting.findings.stored import CALL, other_step
+from thalweg.reporting.findings.stored import DIAGNOSE, when_checked
 from thalweg.reporting.run_data import RunData
 from thalweg.runs.finding import Findings
 from thalweg.runs.wording import counted, listed
@@ -30,15 +31,6 @@ class Verdict:
     text: str
 
 
-class _Gap(NamedTuple):
-    """A reason why a lack of findings proves little."""
-
-    short: str
-    title: str
-    text: str
-    tone: Tone = "neutral"
-
-
 def verdict_on(run: RunData, checks: Findings) -> Verdict:
     """Sum up the findings if there are any, else the gravest gap in the checks, else the passes."""
     in_curves = [*_gaps_in_curves(run)]
@@ -51,42 +43,42 @@ def verdict_on(run: RunData, checks: Findings) -> Verdict:
         return Verdict(checks[0].severity, found, f"The checks found {found}.", text)
     passed = f"{counted(len(checks.passed), 'check')} passed"
     if gaps:
-        text = caveats if in_curves else f"{passed}. {caveats}"
-        return Verdict(gaps[0].tone, gaps[0].short, gaps[0].title, text)
+        return replace(gaps[0], text=caveats if in_curves else f"{passed}. {caveats}")
     rest = f" {len(checks.untested):,} more could not be made." if checks.untested else ""
     text = f"They cover the curves, the code and the data.{rest} Other mistakes are possible."
     return Verdict("clear", passed, f"{passed}.", text)
 
 
-def _gaps_in_curves(run: RunData) -> Iterator[_Gap]:
+def _gaps_in_curves(run: RunData) -> Iterator[Verdict]:
+    """Yield the reason, if there is one, why a lack of findings in the curves proves little."""
     updates = int((~run.history["skipped"]).sum())
     if damage := run.metrics_damage:
         text = f"The file {damage}, so the curves cannot be trusted."
-        yield _Gap("metrics damaged", "The metrics are missing or damaged.", text, "warning")
+        yield Verdict("warning", "metrics damaged", "The metrics are missing or damaged.", text)
     elif not run.steps:
-        yield _Gap("nothing to judge", "There is nothing to judge yet.", "No step is recorded.")
+        text = "No step is recorded."
+        yield Verdict("neutral", "nothing to judge", "There is nothing to judge yet.", text)
     elif updates < FEWEST_FOR_A_TREND:
         text = f"Judging the curves takes {FEWEST_FOR_A_TREND} updates, and the run has {updates}."
-        yield _Gap("too short to judge", "The run is too short to judge.", text)
+        yield Verdict("neutral", "too short to judge", "The run is too short to judge.", text)
     elif run.status != "finished":
         text = f"The curves were checked up to step {run.steps:,}."
-        yield _Gap("unfinished", "The run has not finished.", text)
+        yield Verdict("neutral", "unfinished", "The run has not finished.", text)
 
 
-def _gaps_in_job(run: RunData) -> Iterator[_Gap]:
-    stored, only_curves = (
-        run.stored_checks,
-        ("only curves checked", "Only the curves were checked."),
-    )
+def _gaps_in_job(run: RunData) -> Iterator[Verdict]:
+    stored = run.stored_checks
+    title = "Only the curves were checked."
+    only_curves = partial(Verdict, "neutral", "only curves checked", title)
     if run.checks_error:
-        yield _Gap(*only_curves, f"The checks of the code and data are lost: {run.checks_error}")
+        yield only_curves(f"The checks of the code and data are lost: {run.checks_error}")
     elif stored is None:
-        yield _Gap(*only_curves, f"The code and the data are unchecked: {CALL} checks them.")
-    elif when := other_step(run):
-        text = f"The code and the data were checked {when}. Call {CALL} again."
-        yield _Gap("checked earlier", "The checks are out of date.", text)
+        yield only_curves(f"The code and the data are unchecked: {DIAGNOSE} checks them.")
+    elif when := when_checked(run):
+        text = f"The code and the data were checked {when}. Call {DIAGNOSE} again."
+        yield Verdict("neutral", "checked earlier", "The checks are out of date.", text)
     elif not stored.passed and not stored.findings:
-        yield _Gap(*only_curves, "No check of the code and the data could be made.")
+        yield only_curves("No check of the code and the data could be made.")
     elif stored.untested and not stored.inputs:
         text = f"{counted(len(stored.untested), 'check')} of the code and data could not be made."
-        yield _Gap("partly checked", "The checks are incomplete.", text)
+        yield Verdict("neutral", "partly checked", "The checks are incomplete.", text)

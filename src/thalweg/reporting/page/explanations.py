@@ -38,9 +38,9 @@ def explanation_blocks(run: RunData) -> tuple[list[Block], str]:
     blocks = []
     for step, stored in chosen.items():
         layers = [f"“{name}”" for name in stored.layers]
-        named = {"Samples, by index": stored.samples, "Layers": layers}
+        named = {"Samples, by index": [*map(str, stored.samples)], "Layers": layers}
         suspects = {
-            f"{heading}, worst first" if items[1:] else heading: _listed(items)
+            f"{heading}, worst first" if items[1:] else heading: wording.listed(items, _MOST_NAMED)
             for heading, items in named.items()
             if items
         }
@@ -51,7 +51,3 @@ def explanation_blocks(run: RunData) -> tuple[list[Block], str]:
     if rest := steps[_MOST_STEPS:]:
         return blocks, f"The run's folder also has explanations of {wording.at_steps(rest)}."
     return blocks, run.explanations_error
-
-
-def _listed(items: Sequence[object]) -> str:
-    return wording.listed([*map(str, items)], _MOST_NAMED)

@@ -1,4 +1,4 @@
-"""The text and images that callbacks have saved, cut down to fit a page."""
+"""Text and images, from callbacks or of suspect samples, cut down to fit a page."""
 
 import base64
 import io
@@ -20,8 +20,7 @@ _BUDGET = 2_000_000  # bytes, for all samples together
 _LONGEST_TEXT = 10_000  # characters
 _LARGEST_SIDE = 960  # pixels
 _SMALLEST_SIDE = 192  # to which a small image is enlarged on the page
-
-UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+_UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 
 @dataclass(frozen=True)
@@ -74,9 +73,9 @@ def _chosen(runs: Sequence[RunData], name: str) -> dict[str, Path]:
 def _sample(caption: str, path: Path, size: int) -> Sample:
     try:
         if path.suffix == IMAGE:
-            return image_sample(caption, path.read_bytes(), size)
-        return text_sample(caption, read_text(path), size)
-    except UNREADABLE:
+            return _image_sample(caption, path.read_bytes(), size)
+        return _text_sample(caption, read_text(path), size)
+    except _UNREADABLE:
         return Sample(caption, note=f"{path.parent.name}/{path.name} cannot be read.")
 
 
@@ -86,15 +85,15 @@ def preview_sample(preview: Preview, size: int) -> Sample:
     if preview.image is not None:
         try:
             content = base64.b64decode(preview.image, validate=True)
-            shown = image_sample(shown.caption, content, size)
-        except UNREADABLE:
+            shown = _image_sample(shown.caption, content, size)
+        except _UNREADABLE:
             shown = replace(shown, note="Its image cannot be read.")
-    text = text_sample(shown.caption, preview.text, size) if preview.text else Sample("")
+    text = _text_sample(shown.caption, preview.text, size) if preview.text else Sample("")
     note = " ".join(filter(None, (preview.caption, shown.note, text.note)))
     return replace(shown, lines=text.lines, note=note)
 
 
-def text_sample(caption: str, text: str, size: int) -> Sample:
+def _text_sample(caption: str, text: str, size: int) -> Sample:
     """Show at most `size` characters of a text."""
     most = min(size, _LONGEST_TEXT)
     note = f"The first {most:,} of {len(text):,} characters." if len(text) > most else ""
@@ -102,8 +101,8 @@ def text_sample(caption: str, text: str, size: int) -> Sample:
     return Sample(caption, lines=lines, note=note)
 
 
-def image_sample(caption: str, content: bytes, size: int) -> Sample:
-    """Show a PNG file in at most `size` bytes. Anything else raises one of `UNREADABLE`."""
+def _image_sample(caption: str, content: bytes, size: int) -> Sample:
+    """Show a PNG file in at most `size` bytes. Anything else raises one of `_UNREADABLE`."""
     with Image.open(io.BytesIO(content), formats=["PNG"]) as original:
         original.load()
         width, height = original.size

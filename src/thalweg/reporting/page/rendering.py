@@ -56,14 +56,12 @@ def comparison_page(runs: Sequence[RunData]) -> str:
     """Write the report of several runs."""
     reviews = [review_of(run, runs=len(runs)) for run in runs]
     columns = comparison.table(runs, [review.checks for review in reviews])
-    differing = comparison.differing_settings(runs)
-    shared = {name: v for name, v in overview.settings(runs[0]).items() if name not in differing}
     groups = comparison.grouped_by_seed(runs)
     return _render(
         "comparison.html",
         runs,
         sections(runs, groups),
-        shared,
+        comparison.common_settings(runs),
         reviews=reviews,
         columns=columns,
         csv=comparison.as_csv(columns),

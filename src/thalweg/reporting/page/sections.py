@@ -33,7 +33,7 @@ def sections(
     """Draw all that the runs hold. What cannot be overlaid gets a control to choose the run.
 
     Args:
-        parent: That of a lone fork, to draw beside it.
+        parent: If the only run is a fork, its parent, to draw beside it.
     """
     curves = curve_charts(runs)
     if parent and "loss" in curves:

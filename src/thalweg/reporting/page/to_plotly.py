@@ -29,7 +29,7 @@ Json = dict[str, Any]
 
 _DASHES = ("solid", "dash", "dot", "dashdot")
 _SHAPES = ("circle", "triangle-up", "square", "cross", "diamond", "triangle-down")
-# With how high each sits.
+# Plotly's name for each symbol of an event, and its height in the strip above the chart.
 _SYMBOLS = {
     "cross": ("x-thin", 0.75),
     "ring": ("circle-open", 0.75),
@@ -48,7 +48,7 @@ def figure(chart: Chart) -> Json:
     traces += [_events(events) for events in chart.events]
 
     layout: Json = {"showlegend": False}  # the page draws a key, which wraps and can be shared
-    if field and chart.is_solid:
+    if field and chart.is_3d:
         layout["scene"] = _scene(chart, field)
     else:
         marked = [events.x for events in chart.events]  # which may go on where a curve has ended
@@ -70,7 +70,7 @@ def figure(chart: Chart) -> Json:
 
 def _rows(field: Field, axis: Axis) -> Json:
     """Describe the rows of cells. The page lays them out, since it can search and sort them."""
-    # By the later half, as the findings go. A row without a gradient sorts like one of zeros.
+    # Rows sort by their later half, which the findings use too. No gradient counts as zeros.
     late = slice(len(field.x) // 2, None)
     reasons, levels = np.asarray(field.reasons)[:, late], []
     for values, own in zip(field.values[:, late], reasons, strict=True):
@@ -159,7 +159,7 @@ def _events(events: Events) -> Json:
         trace["owners"] = [own for own in events.owners for _ in range(count)]
     trace |= {"yaxis": "y2" if events.symbol == "rule" else "y3", "hoverinfo": "text"}
     places = _numbers(events.x)
-    notes = [_text(note) for note in events.notes] or [f"{events.name}: {x}" for x in places]
+    notes = [_text(note) for note in events.notes]
     if events.symbol == "rule":
         return trace | {
             "mode": "lines",
