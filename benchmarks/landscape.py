@@ -24,6 +24,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
+from trainers import Transformer
 
 import thalweg as tw
 
@@ -37,20 +38,6 @@ COLUMNS += "Subset", "Compared at", "Within 1%", "95% of errors", "Largest"
 NOTE = f"""Each call is timed whole, setup included, on {SAMPLES:,} samples. The plain loop is \
 timed at random points of the grid, and scaled to all of them. The errors are at those points, \
 over all repeats. Seconds, Measured and Subset are of the median repeat."""
-
-
-class Transformer(nn.Module):
-    """A vision transformer on 16 patches."""
-
-    def __init__(self):
-        super().__init__()
-        self.patches, self.positions = nn.Conv2d(1, 32, 7, 7), nn.Parameter(torch.zeros(16, 32))
-        layer = nn.TransformerEncoderLayer(32, 2, 64, dropout=0.0, batch_first=True)
-        self.encoder, self.head = nn.TransformerEncoder(layer, 2), nn.Linear(32, 10)
-
-    def forward(self, images):
-        tokens = self.patches(images).flatten(2).transpose(1, 2) + self.positions
-        return self.head(self.encoder(tokens).mean(1))
 
 
 def convnet():

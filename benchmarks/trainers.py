@@ -1,4 +1,4 @@
-"""One job on Fashion-MNIST, written four ways. Each keeps its own defaults, and clips at 1."""
+"""One job on Fashion-MNIST, written five ways. Each keeps its own defaults, and clips at 1."""
 
 import logging
 import os
@@ -23,9 +23,24 @@ from fashion_mnist_models import MODELS
 
 __all__ = ["DEBIAN", "MODELS", "dataset"]  # passed on to the benchmarks
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 Factory = Callable[[], nn.Module]
+
+
+class Transformer(nn.Module):
+    """A vision transformer on 16 patches."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.patches, self.positions = nn.Conv2d(1, 32, 7, 7), nn.Parameter(torch.zeros(16, 32))
+        layer = nn.TransformerEncoderLayer(32, 2, 64, dropout=0.0, batch_first=True)
+        self.encoder, self.head = nn.TransformerEncoder(layer, 2), nn.Linear(32, 10)
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens = self.patches(images).flatten(2).transpose(1, 2) + self.positions
+        return self.head(self.encoder(tokens).mean(1))
 
 
 class Augmented(Dataset[tuple[Tensor, Tensor]]):
@@ -108,6 +123,31 @@ def accelerate(net: Factory, train: DataLoader[Any], epochs: int) -> None:
             accelerator.backward(loss(model, batch))
             accelerator.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
+
+
+def hugging_face(net: Factory, train: DataLoader[Any], epochs: int) -> None:
+    import transformers
+
+    class Trainer(transformers.Trainer):
+        def compute_loss(self, model: nn.Module, inputs: Any, **_: Any) -> Tensor:
+            return loss(model, inputs["batch"])
+
+    with tempfile.TemporaryDirectory() as root:
+        arguments = transformers.TrainingArguments(
+            root,
+            num_train_epochs=epochs,
+            per_device_train_batch_size=train.batch_size,
+            learning_rate=1e-3,
+            remove_unused_columns=False,
+            dataloader_pin_memory=False,
+            disable_tqdm=True,
+            report_to="none",
+        )
+        trainer = Trainer(
+            net(), arguments, lambda samples: {"batch": train.collate_fn(samples)}, train.dataset
+        )
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train()
 
 
 TRAINERS = {"Thalweg": thalweg, "Lightning": lightning, "Accelerate": accelerate}

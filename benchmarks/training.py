@@ -1,4 +1,4 @@
-"""The time of a whole `fit` as a share of a plain loop's, beside Lightning and Accelerate.
+"""The time of a whole `fit` as a share of a plain loop's, beside other trainers.
 
 Thalweg runs with all its defaults: the overflow guard, a row of metrics for each step,
 checkpoints, snapshots and histograms. Each round runs every trainer in turn, so that a slow spell
@@ -19,7 +19,18 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-from trainers import DEBIAN, MODELS, TRAINERS, Augmented, Factory, dataset, plain, thalweg
+from trainers import (
+    DEBIAN,
+    MODELS,
+    TRAINERS,
+    Augmented,
+    Factory,
+    Transformer,
+    dataset,
+    hugging_face,
+    plain,
+    thalweg,
+)
 
 Trainer = Callable[[Factory, DataLoader[Any], int], None]
 Job = tuple[Factory, DataLoader[Any], int]
@@ -91,6 +102,7 @@ def main() -> None:
     case("MLP, augmented", (mlp, augmented, 3), plain, TRAINERS)
     for title, job in convolutional.items():
         case(title, job, plain, TRAINERS)
+    case("Transformer", (Transformer, whole, 1), plain, TRAINERS | {"HF Trainer": hugging_face})
     with tempfile.TemporaryDirectory() as folder:
         tracked = {"Thalweg": partial(thalweg, mlflow=f"sqlite:///{folder}/mlflow.db")}
         case("MLP, to MLflow", (mlp, whole, 5), plain, tracked)

@@ -17,6 +17,8 @@ Flatten = Callable[[Any], Iterable[Any]]
 Rebuild = Callable[[Any, list[Any]], Any]
 
 _CONTAINERS: dict[type, tuple[Flatten, Rebuild]] = REGISTERED.setdefault("batch type", {})
+# Told at once, since a checkpoint has over a thousand in the states of Python's generators.
+_SCALARS = frozenset({int, float, bool, str, type(None)})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +60,7 @@ def register_batch_type(kind: type, flatten: Flatten, rebuild: Rebuild) -> None:
 
 def children(value: Any) -> Iterable[Any] | None:
     """Return the things in a container, or None for anything else."""
-    if type(value) is Tensor:
+    if type(value) is Tensor or type(value) in _SCALARS:
         return None
     if registered := _registered(value):
         return registered[0](value)
@@ -95,7 +97,9 @@ def map_leaves(
     Args:
         is_leaf: Tells the containers that `function` takes whole.
     """
-    if isinstance(batch, Tensor | PackedSequence) or (is_leaf and is_leaf(batch)):
+    if type(batch) in _SCALARS or isinstance(batch, Tensor | PackedSequence):
+        return function(batch)
+    if is_leaf and is_leaf(batch):
         return function(batch)
     if registered := _registered(batch):
         flatten, rebuild = registered

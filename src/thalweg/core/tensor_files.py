@@ -223,7 +223,8 @@ class _Encoder:
             return self.encode(item, f"{path}/{key}" if path else str(key))
 
         def each(items: Iterable[Any]) -> list[Any]:
-            return [within(*pair) for pair in enumerate(items)]
+            # The state of a generator has hundreds of integers, which need no path.
+            return [item if type(item) is int else within(i, item) for i, item in enumerate(items)]
 
         match value:
             case Tensor() if value.is_sparse:
