@@ -54,6 +54,11 @@ def pytest_addoption(parser):
         choices=["cuda", "cpu"],
         help="cuda: fail without a card, rather than skip. cpu: run tests/gpu on tiny models.",
     )
+    parser.addoption(
+        "--earlier-python",
+        type=os.path.abspath,
+        help="an interpreter with the same libraries, under which runs are started and killed",
+    )
 
 
 def pytest_configure(config):

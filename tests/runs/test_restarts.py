@@ -495,3 +495,19 @@ def test_a_killed_job_ends_with_the_bits_of_an_unbroken_one(tmp_path, case):
     third = project.train()
     assert third.steps == 0, "the finished job was trained again"
     assert third.bits == unbroken.bits
+
+
+@pytest.mark.parametrize("case", RESTARTS.values(), ids=RESTARTS)
+def test_a_job_killed_under_an_earlier_python_continues_under_this_one(tmp_path, request, case):
+    if not (earlier := request.config.getoption("earlier_python")):
+        pytest.skip("needs --earlier-python, which `make matrix` passes")
+    project = Project(tmp_path / "killed", case)
+    project.train_until_killed(earlier)
+    resumed = project.train()
+
+    (record,) = project.folder.glob("runs/*/run.json")
+    first, second = (s["versions"]["python"] for s in json.loads(record.read_text())["starts"])
+    assert first.split(".")[:2] != second.split(".")[:2]
+    assert resumed.steps == STEPS - LAST_CHECKPOINT
+    assert resumed.bits == Project(tmp_path / "unbroken", case).train().bits
+    assert project.train().steps == 0

@@ -60,9 +60,9 @@ class Script:
     def run(self, *args, code=0):
         return _checked(self.start(*args).wait(), code)
 
-    def run_in_new_interpreter(self, *args, code=0, **env):
+    def run_in_new_interpreter(self, *args, code=0, python=sys.executable, **env):
         """Slower, but with its own hash seed, addresses and random state."""
-        command = [sys.executable, self.path, *map(str, args)]
+        command = [python, self.path, *map(str, args)]
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
         return _checked(Ended(done.returncode, done.stdout, done.stderr), code)
 

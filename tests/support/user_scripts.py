@@ -12,6 +12,7 @@ import signal
 import wave
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from textwrap import dedent
 
@@ -152,8 +153,10 @@ class Project:
         shutil.rmtree(self.folder / "runs")
         return self.train()
 
-    def train_until_killed(self):
-        self._launcher.run(self._request(kill=True), code=-signal.SIGKILL)
+    def train_until_killed(self, python=None):
+        launcher = self._launcher
+        run = partial(launcher.run_in_new_interpreter, python=python) if python else launcher.run
+        run(self._request(kill=True), code=-signal.SIGKILL)
 
     def _request(self, kill):
         return json.dumps([str(self.folder), self.environment, self.arguments, kill])
