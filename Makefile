@@ -50,7 +50,7 @@ reference: install
 matrix: install
 	.ci/matrix lowest 3.11 $(ARGS)
 	.ci/matrix newest 3.13 $(ARGS)
-	.ci/matrix newest 3.14 --earlier-python .venv/matrix/newest-3.13/bin/python $(ARGS)
+	.ci/matrix newest 3.14 --earlier-python=.venv/matrix/newest-3.13/bin/python $(ARGS)
 
 compatibility: install
 	$(BIN)/python benchmarks/compatibility.py $(ARGS)

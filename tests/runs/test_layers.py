@@ -194,6 +194,21 @@ def test_damage_is_found_by_verify_and_does_not_stop_a_resume():
         assert fit().layers["0.bias"].steps.tolist() == [6, 7, 8, 9, 10]
 
 
+@pytest.mark.parametrize("name", ["layers.safetensors", "snapshots/named.json"])
+def test_a_resume_does_not_take_a_later_releases_file_for_a_damaged_one(name):
+    with pytest.raises(Stop):
+        fit(hooks=[stop_at(7)], checkpoint_every=5)
+    path = only_run().path / name
+    if path.suffix == ".json":
+        path.write_text('{"format": 99}')
+    else:
+        tw.save({"format": 99}, path)
+    written = path.read_bytes()
+    with pytest.raises(ValueError, match=r"has format 99.*Upgrade Thalweg"):
+        fit()
+    assert path.read_bytes() == written
+
+
 @pytest.mark.gpu
 def test_a_gpu_gives_the_statistics_of_the_cpu():
     weights, gradient = torch.randn(300, 300), torch.randn(300, 300)

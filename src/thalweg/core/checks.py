@@ -47,9 +47,13 @@ def suggestion(name: str, names: Iterable[str]) -> str:
     return f" Did you mean {spellings[nearest[0]]!r}?" if nearest else ""
 
 
-def too_new(path: object, version: object, known: int, purpose: str = "open it") -> ValueError:
-    """Return the error for a file that a later Thalweg wrote."""
-    return ValueError(
+class TooNewError(ValueError):
+    """A later Thalweg wrote the file. It is not damaged, and so must not be replaced."""
+
+
+def too_new(path: object, version: object, known: int, purpose: str = "open it") -> TooNewError:
+    """Return the error for such a file."""
+    return TooNewError(
         f"{path} has format {version}, but this Thalweg reads formats up to {known}. "
         f"Upgrade Thalweg to {purpose}."
     )

@@ -119,6 +119,11 @@ def is_continuous(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
+def has_lazy_layers(model: nn.Module) -> bool:
+    """Tell whether some layers get their shapes only in a first forward pass."""
+    return any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()]))
+
+
 def is_bias(name: str) -> bool:
     """Tell a bias by its own name, such as `bias_ih_l0`, whatever its layer is called."""
     return "bias" in name.rpartition(".")[2]

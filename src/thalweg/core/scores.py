@@ -30,7 +30,7 @@ class Score:
 
     @property
     def weight(self) -> float:
-        self.count = _checked_weight(float(self.count))
+        self.count = checked_weight(float(self.count))
         return self.count
 
     def detach(self) -> "Score":
@@ -62,7 +62,7 @@ class HostCopy:
         floats = iter(self._floats[self._extras :])
         counts = [next(floats) if isinstance(s.count, Tensor) else s.count for s in self._scores]
         return [
-            ({name: next(floats) for name in score.values}, _checked_weight(count))
+            ({name: next(floats) for name in score.values}, checked_weight(count))
             for score, count in zip(self._scores, counts, strict=True)
         ]
 
@@ -127,7 +127,8 @@ def _start_transfer(scalars: list[Tensor], device: torch.device) -> Callable[[],
     return finish
 
 
-def _checked_weight(weight: float) -> float:
+def checked_weight(weight: float) -> float:
+    """Return the weight that a loss gave for its batch, unless it cannot be a count."""
     if not 0 <= weight < math.inf:
         raise ValueError(f"The loss's 'weight' counts items, so it must be >= 0, got {weight}.")
     return float(weight)

@@ -117,7 +117,7 @@ class CheckpointFiles:
         if problems:
             raise ValueError(
                 f"No checkpoint is usable: {'; '.join(problems)}. Nothing was deleted. Restore one "
-                f"from a backup, or train again with resume=False or --fresh."
+                "from a backup, or train again with resume=False or --fresh."
             )
         return None
 

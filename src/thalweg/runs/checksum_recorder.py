@@ -11,9 +11,6 @@ from thalweg.runs.media import MediaFiles
 from thalweg.runs.record import Record
 from thalweg.runs.snapshots import NAMED
 
-# Appended to at each step, and cut back by a resume. A run may lack any of them.
-_GROWING = ("metrics.jsonl", "digests.bin", "samples.bin")
-
 
 def before_cutting_back(directory: RunDirectory, step: int, *, keeps_inputs: bool) -> None:
     """Unlist the files that a start from `step` changes. Those that are damaged stay named."""
@@ -56,7 +53,8 @@ def close(directory: RunDirectory, *, is_finished: bool) -> None:
 
 
 def _growing(directory: RunDirectory) -> list[Path]:
-    return [directory.path / name for name in _GROWING]
+    """Return the files that each step appends to and a resume cuts back. A run may lack any."""
+    return [directory.metrics, directory.digests, directory.samples]
 
 
 def _media(directory: RunDirectory) -> list[Path]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from thalweg.core.checks import TooNewError
 from thalweg.core.notices import warn
 from thalweg.runs import layer_statistics
 from thalweg.runs.layers import LayerStats, Shapes, load_layer_stats, save_layer_stats
@@ -28,6 +29,8 @@ class LayerRecorder:
         stored: list[LayerStats] = []
         try:
             self._shapes, stored = load_layer_stats(path)
+        except TooNewError:
+            raise
         except ValueError as error:
             warn(f"{error} The statistics of the layers start afresh; training is not affected.")
             path.unlink()

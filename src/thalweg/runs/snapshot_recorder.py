@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
+from thalweg.core.checks import TooNewError
 from thalweg.core.notices import logger, warn
 from thalweg.runs.constant_tensors import bytes_in
 from thalweg.runs.snapshots import SnapshotFiles, SnapshotPlan
@@ -38,6 +39,8 @@ class SnapshotRecorder:
         try:
             # Those that were cut back are among them, and so will be taken again.
             self._named = files.named()
+        except TooNewError:
+            raise
         except ValueError as error:
             warn(f"{error} All the run's present snapshots now count as named ones.")
             files.protect(stored)

@@ -171,7 +171,7 @@ class Job:
             stack.callback(forget_updates, self.model)
             stack.enter_context(keeping_buffers(self.aux_modules))
 
-            if any(map(nn.parameter.is_lazy, [*self.model.parameters(), *self.model.buffers()])):
+            if models.has_lazy_layers(self.model):
                 with modes.evaluating(self.model):  # to give lazy layers their shapes
                     batch = to_device(self.source.first(), models.device_of(self.model))
                     self.rng.seed(self.recipe.seed, "evaluation", 0)

@@ -76,7 +76,7 @@ _HOW_LOSSES_ARE_CALLED = "Thalweg was trying the loss on the first batch, as los
 def borrowed(given: Given, device: torch.device | None = None) -> Iterator[Given]:
     """Let a block run the job's code and change its model, and undo all of that afterwards."""
     model = given.model
-    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+    if models.has_lazy_layers(model):
         model = copy.deepcopy(model)  # a pass would give its layers their shapes and weights
     objective = Objective(given.loss, "train", several=True)
     everything = nn.ModuleList([model, objective.aux_modules(model)])

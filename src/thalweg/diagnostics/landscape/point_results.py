@@ -31,9 +31,7 @@ def weighted_means(names: Sequence[Sequence[str]], numbers: Iterable[float]) -> 
     """Average packed scalars, given each batch's names. With no weight at all, the loss is NaN."""
     numbers = iter(numbers)
     batches = [dict(zip(keys, numbers, strict=False)) for keys in names]
-    weights = [batch.pop("weight") for batch in batches]
-    if bad := [weight for weight in weights if not 0 <= weight < np.inf]:
-        raise ValueError(f"The loss's 'weight' counts items, so it must be >= 0, got {bad[0]}.")
+    weights = [scores.checked_weight(batch.pop("weight")) for batch in batches]
     return scores.weighted_means(zip(batches, weights, strict=True))
 
 

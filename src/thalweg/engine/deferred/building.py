@@ -87,7 +87,7 @@ def _defer(
     registered: set[tuple[int, str]],
     existing: set[nn.Parameter],
 ) -> None:
-    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+    if models.has_lazy_layers(model):
         return _mention("The model is built whole, since its lazy layers need a forward pass.")
     # A layer that the factory has only taken over is the user's, and is not emptied.
     taken_over = {

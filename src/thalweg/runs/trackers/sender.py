@@ -1,6 +1,6 @@
 """The process that sends one run to one tracker.
 
-It reads an `SendRequest` from its input, and follows the run until a second line says "finish".
+It reads a `SendRequest` from its input, and follows the run until a second line says "finish".
 From then on it answers in lines of JSON: `["working", ""]` as a heartbeat, and in the end
 "done", "busy", "unreachable", "refused" or "failed", with a text. Before that, "attributes" brings
 what a user's own tracker has gathered.
@@ -63,7 +63,7 @@ class SendRequest:
     ended_starts: int | None
 
 
-class Uploader:
+class MirrorUpdater:
     """Brings a mirror up to date, as often as asked."""
 
     def __init__(self, request: SendRequest, ping: Callable[[], None]) -> None:
@@ -132,7 +132,7 @@ class Uploader:
             batch.clear()
 
 
-class Parent:
+class ParentProcess:
     """The process that started this one, and which this one does not outlive."""
 
     def __init__(self, pid: int) -> None:
@@ -177,20 +177,20 @@ def main(parent_pid: int) -> None:
     """Carry out the request on the standard input."""
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     request = SendRequest(**json.loads(sys.stdin.readline()))
-    parent = Parent(parent_pid)
+    parent = ParentProcess(parent_pid)
     if not request.follow:
         parent.finishing.set()
     if request.pickled is not None:
         parent.show_prints()
-    uploader = Uploader(request, parent.ping)
-    outcome = _serve(request, uploader, parent)
-    if isinstance(uploader.tracker, CustomCopy):
-        parent.answer("attributes", json.dumps(uploader.tracker.changes()))
+    updater = MirrorUpdater(request, parent.ping)
+    outcome = _serve(request, updater, parent)
+    if isinstance(updater.tracker, CustomCopy):
+        parent.answer("attributes", json.dumps(updater.tracker.changes()))
     parent.answer(*outcome)
     os._exit(0)  # libraries' threads and exit handlers have nothing left to send
 
 
-def _serve(request: SendRequest, uploader: Uploader, parent: Parent) -> tuple[str, str]:
+def _serve(request: SendRequest, updater: MirrorUpdater, parent: ParentProcess) -> tuple[str, str]:
     lock = Lock(request.lock)
     try:
         lock.acquire(timeout=-1 if request.follow else 0)
@@ -204,7 +204,7 @@ def _serve(request: SendRequest, uploader: Uploader, parent: Parent) -> tuple[st
     while True:
         last = parent.finishing.is_set()
         try:
-            sent = uploader.send(last=last)
+            sent = updater.send(last=last)
         except (Exception, SystemExit) as error:
             kind, reason = _explain(error, request)
             if last and not (tries_left := tries_left - 1):
