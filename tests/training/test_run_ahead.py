@@ -81,6 +81,17 @@ def test_any_pattern_of_bad_steps_gives_the_same_run(recipe, faults, lookahead, 
     np.testing.assert_equal(found[2:], expected[2:])
 
 
+def test_a_fork_may_shorten_the_scalers_window_below_its_streak():
+    def recipe(window):
+        return tw.Recipe(steps=STEPS, scaler="dynamic", scaler_args={"scale": 2, "window": window})
+
+    job = {"recipe": recipe(3), "fork": (fit(recipe=recipe(100)), STEPS // 2)}
+    expected = fit(**job, root="waiting").history["loss_scale"]
+    with ahead():
+        assert fit(**job).history["loss_scale"].tolist() == expected.tolist()
+    assert expected[-1] > 2
+
+
 def leads(**options):
     """For each step, how many later ones had begun when its result was logged."""
     begun, found, log_step = [], [], RunLogger.log_step

@@ -126,7 +126,8 @@ class DynamicScaler(StaticScaler):
 def steps_at_this_scale(scaler: Scaler) -> float:
     """Return how many finite steps are certain to leave the scale as it is."""
     if type(scaler) is DynamicScaler:
-        return scaler._window - scaler._streak - 1
+        # A streak that was loaded from a run with a longer window may exceed this one.
+        return scaler._window - scaler._streak % scaler._window - 1
     return math.inf if type(scaler) in (Scaler, StaticScaler) else 0
 
 
