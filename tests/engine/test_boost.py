@@ -98,6 +98,14 @@ def test_frozen_blocks_get_no_gradient_and_no_update():
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
+def test_a_layer_that_the_user_freezes_later_stays_frozen():
+    model, freeze = chain(4), Freeze(plans=2, p=0, order="continuous")
+    engine = tw.Engine(model, loss, tw.Recipe(steps=1, boost=Boost(grad_freeze=freeze)))
+    model[0].requires_grad_(False)
+    engine.step(samples())
+    assert [layer.weight.requires_grad for layer in model] == [False, True, True, True]
+
+
 def test_a_plan_that_leaves_only_unused_layers_freezes_none():
     freeze = Freeze(plans=2, p=0, order="continuous")
     engine = tw.Engine(

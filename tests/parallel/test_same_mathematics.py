@@ -201,6 +201,13 @@ def test_synchronised_batch_norm_equals_torchs_on_the_whole_batch(shard):
     assert_agree(3, 1e-8, model=normalised, recipe=recipe, shard=shard)
 
 
+def test_synchronised_batch_norm_may_match_a_pattern_of_activation_checkpointing():
+    recipe = tw.Recipe(
+        epochs=1, optimizer="sgd", sync_batch_norm=True, activation_checkpointing="*"
+    )
+    assert_agree(2, 1e-8, model=normalised, recipe=recipe)
+
+
 def test_plain_batch_norm_never_gets_a_share_of_one_and_ranks_end_alike():
     first, *others = on_ranks(3, lambda: result("runs", normalised, train=wide_loader(17, 5)))
     for other in others:

@@ -1,7 +1,7 @@
 """Computing some layers' activations again in the backward pass, in place of keeping them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from thalweg.core.backups import BufferBackup
 from thalweg.core.seeding import RNGState
 from thalweg.engine.attributes import Attributes
 from thalweg.engine.change_detection import Contents, items_of
+from thalweg.engine.patching import replacing_method
 from thalweg.engine.state import Restore, in_turn
 from thalweg.optim.patterns import matching
 
@@ -30,19 +31,13 @@ class ActivationCheckpointing:
     def __init__(self, model: nn.Module, patterns: Sequence[str], rng: RNGState) -> None:
         self._layers = [_Layer(module, rng) for module in _outermost(model, patterns)]
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
+    def applied(self) -> AbstractContextManager[None]:
         """Enclose a batch's forward and backward pass."""
-        own = [(layer, vars(layer.module).get("forward")) for layer in self._layers]
-        for layer in self._layers:
-            vars(layer.module)["forward"] = partial(layer.checkpointed, layer.module.forward)
-        try:
-            yield
-        finally:
-            for layer, forward in own:
-                del vars(layer.module)["forward"]
-                if forward is not None:
-                    vars(layer.module)["forward"] = forward
+        forwards = {
+            layer.module: partial(layer.checkpointed, layer.module.forward)
+            for layer in self._layers
+        }
+        return replacing_method("forward", forwards)
 
 
 class _Layer:

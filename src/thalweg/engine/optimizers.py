@@ -1,7 +1,7 @@
 """The optimizers of a step, as one."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from thalweg.core.norms import all_finite
 from thalweg.engine.change_detection import Contents
 from thalweg.engine.groups import Group
 from thalweg.engine.optimizer_extras import OptimizerExtras
+from thalweg.engine.patching import requiring_grad
 from thalweg.engine.state import Restore, RowFunction, StateRegistry, in_turn
 from thalweg.optim.catalogue import needs_closure
 from thalweg.optim.fused import densify_gradients, direct_adam_step, is_plain_adam
@@ -94,17 +95,9 @@ class Optimizers:
         for member in self._with_modes:
             member.train()
 
-    @contextmanager
-    def freezing(self) -> Iterator[None]:
+    def freezing(self) -> AbstractContextManager[None]:
         """Enclose a batch's passes, which then spend nothing on the inactive parameters."""
-        frozen = [parameter for parameter in self._inactive if parameter.requires_grad]
-        for parameter in frozen:
-            parameter.requires_grad_(False)
-        try:
-            yield
-        finally:
-            for parameter in frozen:
-                parameter.requires_grad_(True)
+        return requiring_grad(self._inactive, False)
 
     def drop_inactive_gradients(self) -> None:
         for parameter in self._inactive:
@@ -171,7 +164,7 @@ class Optimizers:
         """Return a function that undoes the next `step`."""
         return self._backup_of(self._active, moments=True)
 
-    def backup_for_skip(self) -> Callable[[], None]:
+    def backup_for_skip(self) -> Restore:
         """Return a function that removes the traces of steps that the device has skipped.
 
         Those are the rate, and the moments that a parameter gets at its first step.

@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.rnn import PackedSequence
-from torch.overrides import TorchFunctionMode
 
 from thalweg.core import torch_compat
 from thalweg.core.batches import map_leaves, tensors
 from thalweg.core.dispatch import STEP_METHODS
 from thalweg.core.models import unwrap
+from thalweg.engine.patching import InterceptingCalls, replacing_method
 
 
 class MatMul:
@@ -91,8 +91,8 @@ class Casts:
                 hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
             for name in {name for names in STEP_METHODS.values() for name in names}:
                 if hasattr(type(self._root), name):  # hooks do not see these calls
-                    vars(self._root)[name] = self._as_forward(getattr(self._root, name))
-                    hooks.callback(vars(self._root).pop, name)
+                    method = self._as_forward(getattr(self._root, name))
+                    hooks.enter_context(replacing_method(name, {self._root: method}))
             try:
                 yield
             finally:
@@ -110,7 +110,7 @@ class Casts:
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         dtype, undo = self._dtypes[module], ExitStack()
         if not self._calls:
-            undo.enter_context(_Intercept(self._call))
+            undo.enter_context(InterceptingCalls(self._call))
         self._calls.append((dtype, undo))
         # BatchNorm's kernels want weights of the dtype of the statistics, which are stored.
         if dtype is self._low and getattr(module, "running_var", None) is None:
@@ -146,15 +146,6 @@ class Casts:
         if all(tensor.dtype is not other for tensor in tensors(values)):
             return values
         return map_leaves(partial(_cast, source=other, to=dtype), values)
-
-
-class _Intercept(TorchFunctionMode):
-    def __init__(self, call: Callable[..., Any]) -> None:
-        super().__init__()
-        self._call = call
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._call(func, args, kwargs or {})
 
 
 def _cast(leaf: Any, source: torch.dtype, to: torch.dtype) -> Any:

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 
 from torch import Tensor, nn
 
@@ -13,6 +13,7 @@ from thalweg.core.checks import check_fraction, check_int, known_name
 from thalweg.core.notices import warn
 from thalweg.core.settings import Settings
 from thalweg.core.torch_compat import BatchNorm
+from thalweg.engine.patching import requiring_grad
 
 _BLOCK_TENSORS = 3
 
@@ -74,14 +75,8 @@ class Freezer:
     def frozen(self, update: int) -> Iterator[None]:
         """Enclose the forward and backward pass. Gradients must be cleared to None, not to 0."""
         plan = self.order[update % len(self.order)]
-        resting = [p for block in self.blocks[: plan * self._stride] for p in block]
-        for parameter in resting:
-            parameter.requires_grad_(False)
-        try:
+        with requiring_grad(chain(*self.blocks[: plan * self._stride]), False):
             yield
-        finally:
-            for parameter in resting:
-                parameter.requires_grad_(True)
 
 
 def _blocks(model: nn.Module) -> list[list[Tensor]]:

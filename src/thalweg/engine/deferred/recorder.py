@@ -16,10 +16,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage, nn
-from torch.overrides import TorchFunctionMode
 
 from thalweg.core import torch_compat
 from thalweg.engine.deferred.calls import Call, Version, View, flat, replaced
+from thalweg.engine.patching import InterceptingCalls
 
 LEAST_BYTES = 2**16  # a smaller storage is never freed
 _RECENT = 3  # storages that stay in memory, besides those of the present call
@@ -70,7 +70,7 @@ class Recorder:
 
         threading.setprofile(on_new_thread)
         try:
-            with _Functions(self._call), torch_compat.intercepting(self._dispatch):
+            with InterceptingCalls(self._call), torch_compat.intercepting(self._dispatch):
                 yield
         finally:
             threading.setprofile(before)
@@ -264,20 +264,6 @@ class Recorder:
             yield
         finally:
             self._is_busy = False
-
-
-class _Functions(TorchFunctionMode):
-    def __init__(self, call: Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]) -> None:
-        self._call = call
-
-    def __torch_function__(
-        self,
-        func: Any,
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        return self._call(func, args, kwargs or {})
 
 
 def _is_text(value: object) -> bool:

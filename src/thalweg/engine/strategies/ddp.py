@@ -16,10 +16,11 @@ from thalweg.core.batches import PaddingBatch, clone
 from thalweg.core.norms import all_finite, densify, gradients_of
 from thalweg.core.scores import Score
 from thalweg.engine.boost.adasum import Nodes
+from thalweg.engine.patching import requiring_grad
 from thalweg.engine.state import ForwardSnapshot
 from thalweg.engine.strategies.base import Components
 from thalweg.engine.strategies.distributed import Distributed, LossModule, score_through
-from thalweg.engine.strategies.unused_parameters import UnusedParameters, requiring_grad
+from thalweg.engine.strategies.unused_parameters import UnusedParameters
 
 
 class DDP(Distributed):
@@ -79,7 +80,7 @@ class DDP(Distributed):
         with (
             warnings.catch_warnings(action="ignore", category=FutureWarning),
             # DDP takes the parameters that are trainable now, and some may have been frozen since.
-            requiring_grad([*self.model.parameters()], False),
+            requiring_grad(self.model.parameters(), False),
             requiring_grad(self._averaged, True),
         ):
             self._unused = UnusedParameters(self._averaged, flag, group) if buckets else None

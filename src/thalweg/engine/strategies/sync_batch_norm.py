@@ -4,8 +4,7 @@ Unlike torch's `SyncBatchNorm`, it runs on any back end, leaves the model's laye
 can leave out a rank that only keeps in step.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,7 @@ from thalweg.core import torch_compat
 from thalweg.core.models import plain_name, unwrap
 from thalweg.core.norms import widened
 from thalweg.core.torch_compat import BatchNorm
+from thalweg.engine.patching import replacing_method
 
 
 class SyncBatchNorm:
@@ -39,17 +39,10 @@ class SyncBatchNorm:
         self._forward = torch.compiler.disable(self._normalise)
         self.counts = True
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
+    def applied(self) -> AbstractContextManager[None]:
         """Enclose the forward and the backward pass, which may recompute."""
         training = [layer for layer in self._layers if layer.training]
-        for layer in training:
-            vars(layer)["forward"] = partial(self._forward, layer)
-        try:
-            yield
-        finally:
-            for layer in training:
-                del vars(layer)["forward"]
+        return replacing_method("forward", {m: partial(self._forward, m) for m in training})
 
     def _normalise(self, layer: BatchNorm, values: Tensor) -> Tensor:
         torch_compat.check_input_dim(layer, values)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from thalweg.core import torch_compat
+from thalweg.engine.patching import requiring_grad
 
 
 class UnusedParameters:
@@ -57,16 +58,6 @@ class UnusedParameters:
 
     def close(self) -> None:
         self._hooks.close()
-
-
-@contextmanager
-def requiring_grad(parameters: Sequence[Tensor], wanted: bool) -> Iterator[None]:
-    """Set `requires_grad` for the length of the block."""
-    with ExitStack() as undo:
-        for parameter in parameters:
-            undo.callback(parameter.requires_grad_, parameter.requires_grad)
-            parameter.requires_grad_(wanted)
-        yield
 
 
 @contextmanager
