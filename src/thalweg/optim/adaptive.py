@@ -3,7 +3,7 @@
 import math
 
 from thalweg.core.torch_compat import foreach
-from thalweg.optim.base import Bucket, BucketOptimizer, Group, Params, adam_direction
+from thalweg.optim.base import Bucket, BucketOptimizer, ParamGroup, Params, adam_direction
 
 
 class AdaBelief(BucketOptimizer):
@@ -22,7 +22,7 @@ class AdaBelief(BucketOptimizer):
         settings = {"betas": betas, "eps": eps, "eps_root": eps_root}
         super().__init__(params, lr=lr, weight_decay=weight_decay, **settings)
 
-    def _update(self, bucket: Bucket, group: Group) -> None:
+    def _update(self, bucket: Bucket, group: ParamGroup) -> None:
         beta1, beta2 = group["betas"]
         first = bucket.average("exp_avg", bucket.grads, beta1)
         second = bucket.average_square("exp_avg_sq", foreach.sub(bucket.grads, first), beta2)
@@ -46,7 +46,7 @@ class RAdam(BucketOptimizer):
         settings = {"betas": betas, "eps": eps, "threshold": threshold}
         super().__init__(params, lr=lr, weight_decay=weight_decay, **settings)
 
-    def _update(self, bucket: Bucket, group: Group) -> None:
+    def _update(self, bucket: Bucket, group: ParamGroup) -> None:
         (beta1, beta2), t = group["betas"], bucket.t
         first = bucket.average("exp_avg", bucket.grads, beta1)
         second = bucket.average_square("exp_avg_sq", bucket.grads, beta2)
@@ -75,7 +75,7 @@ class Yogi(BucketOptimizer):
     ) -> None:
         super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
-    def _update(self, bucket: Bucket, group: Group) -> None:
+    def _update(self, bucket: Bucket, group: ParamGroup) -> None:
         beta1, beta2 = group["betas"]
         first = bucket.average("exp_avg", bucket.grads, beta1)
         second = bucket.slots("exp_avg_sq", self._START)
@@ -115,7 +115,7 @@ class RMSProp(BucketOptimizer):
             weight_decay=weight_decay,
         )
 
-    def _update(self, bucket: Bucket, group: Group) -> None:
+    def _update(self, bucket: Bucket, group: ParamGroup) -> None:
         decay, eps, inside = group["decay"], group["eps"], group["eps_in_sqrt"]
         spread = bucket.average_square("square_avg", bucket.grads, decay, group["initial_scale"])
         if group["centered"]:

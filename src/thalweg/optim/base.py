@@ -15,7 +15,7 @@ from thalweg.core.torch_compat import foreach
 from thalweg.optim.ranges import checked
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]]
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]
 Tensors = Sequence[Tensor]
 
 
@@ -44,13 +44,13 @@ class Bucket:
     def average_square(
         self, name: str, values: Tensors, keep: float, start: float = 0.0
     ) -> list[Tensor]:
-        """Do the same for the squares of `values`."""
+        """Update and return a running mean of the squares of `values`."""
         means = self.slots(name, start)
         foreach.mul_(means, keep)
         foreach.addcmul_(means, values, values, value=1 - keep)
         return means
 
-    def with_momentum(self, values: Tensors, group: Group) -> Tensors:
+    def with_momentum(self, values: Tensors, group: ParamGroup) -> Tensors:
         """Pass `values` through the group's heavy-ball or Nesterov momentum, if it has any."""
         if not (momentum := group["momentum"]):
             return values
@@ -69,13 +69,13 @@ class Bucket:
 class BucketOptimizer(Optimizer, ABC):
     """An optimizer that states its rule for a `Bucket`. It never changes `.grad`."""
 
-    # Otherwise the rule gets the gradient plus `weight_decay` times the weight.
+    # If false, `_update` gets the gradient plus `weight_decay` times the weight.
     decoupled_decay = False
 
     def __init__(self, params: Params, **defaults: Any) -> None:
         super().__init__(params, checked(defaults))
 
-    def add_param_group(self, param_group: Group) -> None:
+    def add_param_group(self, param_group: ParamGroup) -> None:
         super().add_param_group(checked(self.defaults | param_group))
         if any(parameter.is_complex() for parameter in self.param_groups[-1]["params"]):
             raise ValueError(f"{type(self).__name__} is for real parameters. Use adam or sgd.")
@@ -89,12 +89,12 @@ class BucketOptimizer(Optimizer, ABC):
         return loss
 
     @abstractmethod
-    def _update(self, bucket: Bucket, group: Group) -> None: ...
+    def _update(self, bucket: Bucket, group: ParamGroup) -> None: ...
 
     def _gradient(self, parameter: Tensor) -> Tensor | None:
         return None if parameter.grad is None else parameter.grad.to_dense()
 
-    def _buckets(self, group: Group) -> Iterable[Bucket]:
+    def _buckets(self, group: ParamGroup) -> Iterable[Bucket]:
         members = defaultdict(list)
         for parameter in group["params"]:
             if parameter.numel() and (grad := self._gradient(parameter)) is not None:
@@ -109,7 +109,7 @@ class BucketOptimizer(Optimizer, ABC):
             yield Bucket(weights, grads, states, t)
 
 
-def adam_direction(first: Tensors, second: Tensors, t: int, group: Group) -> list[Tensor]:
+def adam_direction(first: Tensors, second: Tensors, t: int, group: ParamGroup) -> list[Tensor]:
     """Return m̂ / (√v̂ + eps) in new tensors, from the moments before their bias correction."""
     beta1, beta2 = group["betas"]
     roots = foreach.div(second, 1 - beta2**t)

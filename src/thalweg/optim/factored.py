@@ -12,7 +12,7 @@ from torch import Tensor
 
 from thalweg.core.norms import tensor_norms
 from thalweg.core.torch_compat import foreach
-from thalweg.optim.base import Bucket, BucketOptimizer, Group, Params, Tensors, scaled
+from thalweg.optim.base import Bucket, BucketOptimizer, ParamGroup, Params, Tensors, scaled
 
 
 class Adafactor(BucketOptimizer):
@@ -49,7 +49,7 @@ class Adafactor(BucketOptimizer):
             weight_decay=weight_decay,
         )
 
-    def _update(self, bucket: Bucket, group: Group) -> None:
+    def _update(self, bucket: Bucket, group: ParamGroup) -> None:
         squares = foreach.mul(bucket.grads, bucket.grads)
         foreach.add_(squares, group["eps"])
         fresh, least = bucket.t ** -group["decay_rate"], group["min_dim_size_to_factor"]
@@ -83,7 +83,7 @@ class SM3(BucketOptimizer):
     ) -> None:
         super().__init__(params, lr=lr, momentum=momentum, eps=eps, weight_decay=weight_decay)
 
-    def _update(self, bucket: Bucket, group: Group) -> None:
+    def _update(self, bucket: Bucket, group: ParamGroup) -> None:
         sums = list(foreach.mul(bucket.grads, bucket.grads))
         for total, state in zip(sums, bucket.states, strict=True):
             _accumulate(torch.atleast_1d(total), state)

@@ -100,10 +100,10 @@ def is_plain_adam(optimizer: optim.Optimizer) -> bool:
 
 
 def direct_adam_step(optimizer: optim.Optimizer, found_inf: Tensor | None) -> bool:
-    """Step a fused optimizer that `is_plain_adam`, without hooks, or return False if `step` must.
+    """Call the fused kernel of an optimizer that `is_plain_adam`. False means: call `step`.
 
-    It gives the bits of `step`, which also checks and sorts what is the same at every step. That
-    takes a noticeable part of a small model's step: see `benchmarks/adam_step.py`.
+    The bits are those of `step`, without its hooks and its checks, which take a noticeable part of
+    a small model's step: see `benchmarks/adam_step.py`.
     """
     kernel = fused_adam_kernel(decoupled=type(optimizer) is optim.AdamW)
     reached = [[p for p in g["params"] if p.grad is not None] for g in optimizer.param_groups]

@@ -7,7 +7,7 @@ from thalweg.core.torch_compat import foreach
 from thalweg.optim.base import (
     Bucket,
     BucketOptimizer,
-    Group,
+    ParamGroup,
     Params,
     adam_direction,
     scaled,
@@ -31,7 +31,7 @@ class Lamb(BucketOptimizer):
     ) -> None:
         super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
-    def _update(self, bucket: Bucket, group: Group) -> None:
+    def _update(self, bucket: Bucket, group: ParamGroup) -> None:
         beta1, beta2 = group["betas"]
         first = bucket.average("exp_avg", bucket.grads, beta1)
         second = bucket.average_square("exp_avg_sq", bucket.grads, beta2)
@@ -59,7 +59,7 @@ class LARS(BucketOptimizer):
         settings = {"trust_coefficient": trust_coefficient, "eps": eps, "nesterov": nesterov}
         super().__init__(params, lr=lr, momentum=momentum, weight_decay=weight_decay, **settings)
 
-    def _update(self, bucket: Bucket, group: Group) -> None:
+    def _update(self, bucket: Bucket, group: ParamGroup) -> None:
         norms = tensor_norms(bucket.grads)
         ratios = trust_ratios(bucket.weights, norms, group["trust_coefficient"], group["eps"])
         steps = scaled(bucket.grads, group["lr"] * ratios)
@@ -74,7 +74,7 @@ class Fromage(BucketOptimizer):
     ) -> None:
         super().__init__(params, lr=lr, min_norm=min_norm, weight_decay=weight_decay)
 
-    def _update(self, bucket: Bucket, group: Group) -> None:
+    def _update(self, bucket: Bucket, group: ParamGroup) -> None:
         own, grads = (
             tensor_norms(tensors).clamp(min=group["min_norm"])
             for tensors in (bucket.weights, bucket.grads)

@@ -11,11 +11,11 @@ from torch import Tensor
 from thalweg.core.models import optimized_by
 from thalweg.core.seeding import generator_for
 from thalweg.core.torch_compat import foreach
-from thalweg.optim.base import Bucket, BucketOptimizer, Group, Params
+from thalweg.optim.base import Bucket, BucketOptimizer, ParamGroup, Params
 
 
 class _Noisy(BucketOptimizer):
-    def _noise(self, bucket: Bucket, group: Group) -> list[Tensor]:
+    def _noise(self, bucket: Bucket, group: ParamGroup) -> list[Tensor]:
         """Draw standard normal noise for a bucket, unlike that of any other."""
         first = bucket.weights[0]
         everyone = optimized_by(self)
@@ -40,7 +40,7 @@ class NoisySGD(_Noisy):
     ) -> None:
         super().__init__(params, lr=lr, eta=eta, gamma=gamma, seed=seed, weight_decay=weight_decay)
 
-    def _update(self, bucket: Bucket, group: Group) -> None:
+    def _update(self, bucket: Bucket, group: ParamGroup) -> None:
         deviation = math.sqrt(group["eta"] / bucket.t ** group["gamma"])
         noise = self._noise(bucket, group)
         bucket.descend(foreach.add(bucket.grads, noise, alpha=deviation), group["lr"])
@@ -128,7 +128,7 @@ class DPSGD(_Noisy):
     def _gradient(self, parameter: Tensor) -> Tensor | None:
         return self._sums[parameter] / self._examples if parameter in self._sums else None
 
-    def _update(self, bucket: Bucket, group: Group) -> None:
+    def _update(self, bucket: Bucket, group: ParamGroup) -> None:
         deviation = group["noise_multiplier"] * group["l2_norm_clip"] / self._examples
         noisy = foreach.add(bucket.grads, self._noise(bucket, group), alpha=deviation)
         bucket.descend(bucket.with_momentum(noisy, group), group["lr"])

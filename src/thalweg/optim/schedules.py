@@ -121,7 +121,7 @@ class Lowered(Settings):
     """Another schedule's rates times `factor`, and at most `ceiling`.
 
     Args:
-        peak: The other's, so that groups with a rate of their own are lowered in proportion.
+        peak: The peak of `schedule`, so that groups with their own rate fall in proportion.
     """
 
     schedule: Schedule

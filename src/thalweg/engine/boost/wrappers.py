@@ -16,7 +16,7 @@ from thalweg.core.norms import densify, gradients_of, tensor_norms
 from thalweg.core.settings import Settings
 from thalweg.core.thinned import NormalizedLinear
 from thalweg.core.torch_compat import foreach
-from thalweg.optim.base import Group, trust_ratios
+from thalweg.optim.base import ParamGroup, trust_ratios
 from thalweg.optim.decay import NORMALIZATIONS
 
 
@@ -67,11 +67,11 @@ class _Wrapper(Optimizer, ABC):
                 group["weight_decay"] = decay
         return loss
 
-    def _takes_decay(self, group: Group) -> bool:
+    def _takes_decay(self, group: ParamGroup) -> bool:
         return True
 
     @abstractmethod
-    def _rework(self, parameters: list[Tensor], decay: float, group: Group) -> None:
+    def _rework(self, parameters: list[Tensor], decay: float, group: ParamGroup) -> None:
         """Change the gradients in place, adding the decay that the inner optimizer will not."""
 
 
@@ -89,12 +89,12 @@ class Centralized(_Wrapper):
             if isinstance(layer, torch_compat.Conv) and layer.groups > 1:
                 self._exempt |= set(layer.parameters())
 
-    def _takes_decay(self, group: Group) -> bool:
+    def _takes_decay(self, group: ParamGroup) -> bool:
         decoupled = (torch.optim.AdamW, torch.optim.Adafactor)
         flagged = group.get("decoupled_weight_decay") or getattr(self, "decoupled_decay", False)
         return not (flagged or isinstance(self.inner, decoupled))
 
-    def _rework(self, parameters: list[Tensor], decay: float, group: Group) -> None:
+    def _rework(self, parameters: list[Tensor], decay: float, group: ParamGroup) -> None:
         for parameter, grad in zip(parameters, _decayed(parameters, decay), strict=True):
             if parameter.ndim >= 2 and parameter not in self._exempt:
                 grad.sub_(grad.mean(tuple(range(1, grad.ndim)), keepdim=True))
@@ -133,7 +133,7 @@ class LarsWrapper(_Wrapper):
         self._exempt = parameters_in(model, (nn.LayerNorm,))
         self._exempt |= {p for n, p in model.named_parameters() if is_bias(n)}
 
-    def _rework(self, parameters: list[Tensor], decay: float, group: Group) -> None:
+    def _rework(self, parameters: list[Tensor], decay: float, group: ParamGroup) -> None:
         lars, chosen = self._lars, [p for p in parameters if p not in self._exempt]
         if not chosen:
             return
