@@ -95,22 +95,6 @@ def mean_loss(scores: Sequence[Score]) -> float:
     return weighted_means(HostCopy(scores).scores())["loss"]
 
 
-def gathered(
-    scores: Sequence[Score], gather: Callable[[list[HostScore]], list[list[HostScore]]]
-) -> list[Score]:
-    """Return the scores of all ranks, given a function that gathers a value from each."""
-    return from_ranks(gather(HostCopy(scores).scores()))
-
-
-def from_ranks(everyone: Iterable[list[HostScore]]) -> list[Score]:
-    """Return the ranks' scores as one list, in tensors again."""
-    return [
-        Score({n: torch.tensor(v, dtype=torch.float64) for n, v in values.items()}, weight)
-        for theirs in everyone
-        for values, weight in theirs
-    ]
-
-
 def _start_transfer(scalars: list[Tensor], device: torch.device) -> Callable[[], list[float]]:
     # Promoted to one wide dtype, or a count of tokens would be rounded like a 16-bit loss.
     wide = widest_float(device)

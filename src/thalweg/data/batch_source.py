@@ -99,10 +99,10 @@ class BatchSource(ABC):
 
     @property
     def trusts_state(self) -> bool:
-        """Whether it goes on from the dataset's own `state_dict`."""
+        """Whether a resume goes on from the dataset's own `state_dict`."""
         return False
 
-    def replays(self, epoch: int, start: int) -> bool:
+    def replays(self, start: int) -> bool:
         """Tell whether starting at this position would load and discard the batches before it."""
         return start > 0
 
@@ -117,7 +117,7 @@ class BatchSource(ABC):
         """Put a dataset that has a state back where it started."""
 
     def close(self) -> None:
-        """Restore caches, and end persistent workers, for which a collection would wait seconds."""
+        """Restore caches, and end persistent workers, which garbage collection does slowly."""
         self._caches.restore()
 
     def _rng_holders(self) -> Any:

@@ -29,7 +29,7 @@ class IndexedSource(BatchSource):
         if self.loader.num_workers or self.loader.pin_memory:
             self._batches = loader_of(self._fetcher, self.loader, self._seed, self._requests)
 
-    def replays(self, epoch: int, start: int) -> bool:
+    def replays(self, start: int) -> bool:
         return False
 
     def indices_in(self, epoch: int) -> Iterator[Any]:

@@ -54,8 +54,8 @@ class Observations:
     """What the loading has shown on all ranks.
 
     Attributes:
-        digest: Of the last batch, with every rank's shard.
-        accesses: Those that nobody has cleared yet, in order.
+        digest: The digest of the last batch, with every rank's shard.
+        accesses: What has been read since the caller last cleared this, in order.
     """
 
     def __init__(self) -> None:
@@ -81,7 +81,7 @@ class Observations:
         return digest, json.dumps(accesses).encode() if accesses else b""
 
     def receive(self, digests: Sequence[int], messages: Sequence[bytes]) -> None:
-        """Join the ranks' notes. One without a batch has no digest."""
+        """Join the ranks' notes. A rank without a batch sends no digest."""
         if digests:
             self.digest = joined(digests)
         for message in messages:

@@ -24,9 +24,8 @@ class ReplayedSource(BatchSource):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         if self.loader.num_workers:
-            self.observed.accesses["external", "the workers of a loader with its own __iter__"] = (
-                None
-            )
+            unobserved = "the workers of a loader with its own __iter__"
+            self.observed.accesses["external", unobserved] = None
         if self.loader.persistent_workers:
             logger.info(
                 f"The {self._name} loader has an iteration of its own, so it gets new workers in "

@@ -21,7 +21,7 @@ class SampleCaches:
         ]
 
     def restore(self) -> None:
-        """Drop what was cached since. It adds nothing, so loaders may close in any order."""
+        """Drop the graphs that were cached later. None is added, so loaders close in any order."""
         for dataset, kept in self._at_first:
             if kept is None:
                 dataset._data_list = None

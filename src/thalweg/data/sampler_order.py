@@ -74,7 +74,7 @@ class SamplerOrder:
             yield position, self._window[position]
 
     def indices_at(self, position: int) -> Any:
-        """Return those of a batch that has been drawn and not yet released."""
+        """Return the indices of a batch that has been drawn and not yet released."""
         return self._window[position]
 
     def release(self, before: int) -> None:

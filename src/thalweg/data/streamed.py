@@ -56,7 +56,7 @@ class StreamedSource(BatchSource):
     def trusts_state(self) -> bool:
         return self._initial is not None
 
-    def replays(self, epoch: int, start: int) -> bool:
+    def replays(self, start: int) -> bool:
         return start > 0 and self._progress is None
 
     def state_dict(self) -> dict[str, Any] | None:
@@ -250,16 +250,15 @@ class _Reader(WorkerDataset, data.IterableDataset[Any]):
 
 
 def _unshare_epochs(dataset: Any) -> None:
-    """Hugging Face's `set_epoch` adds to a shared number, so workers that call it would race."""
+    """Give this worker its own epoch in Hugging Face's streams, whose `set_epoch` would race."""
     if stream := getattr(sys.modules.get("datasets"), "IterableDataset", None):
         for found in found_in(dataset, stream):
             found._epoch = found.epoch
 
 
 def _storable_state(dataset: Any) -> Any:
-    if not all(
-        callable(getattr(dataset, name, None)) for name in ("state_dict", "load_state_dict")
-    ):
+    methods = (getattr(dataset, name, None) for name in ("state_dict", "load_state_dict"))
+    if not all(map(callable, methods)):
         return None
     state = copy.deepcopy(dataset.state_dict())
     try:

@@ -85,15 +85,16 @@ class WorkerProcesses:
         yield from batches
 
     def kill(self) -> None:
-        """End them with SIGKILL, and have nothing wait for those that outlast even that."""
+        """End the workers with SIGKILL, and have nothing wait for those that outlast it."""
         workers, deadline = self._running(), time.monotonic() + _DYING
         for worker in workers:
             worker.kill()
         for worker in workers:
             worker.join(max(deadline - time.monotonic(), 0))
-            # It is stuck in the kernel, as on a dead file server. Python's exit would join it.
-            if worker.exitcode is None:
-                worker._popen.returncode = -signal.SIGKILL  # type: ignore[attr-defined]
+            # It is stuck in the kernel, as on a dead file server. DataLoader and Python's exit
+            # would wait for it, and multiprocessing has no public way to declare it dead.
+            if worker.exitcode is None and (handle := getattr(worker, "_popen", None)):
+                handle.returncode = -signal.SIGKILL
 
     def _running(self) -> set[BaseProcess]:
         unrelated, children = self._unrelated, set(multiprocessing.active_children())
@@ -121,7 +122,7 @@ def loader_of(
 
 
 def end_workers(loader: data.DataLoader[Any] | None) -> None:
-    """End a loader's persistent workers, if it has any. It would start new ones."""
+    """End a loader's persistent workers, if it has any. Its next pass starts new ones."""
     torch_compat.forget_workers(loader)()
 
 

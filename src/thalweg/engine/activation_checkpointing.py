@@ -18,7 +18,7 @@ from thalweg.engine.patching import replacing_method
 from thalweg.engine.state import Restore, in_turn
 from thalweg.optim.patterns import matching
 
-_DEEPEST = 6  # levels in a layer's arguments, which reaches the layers of a key-value cache
+_DEEPEST = 6  # levels of a layer's arguments that are backed up: enough for a key-value cache
 
 
 class ActivationCheckpointing:

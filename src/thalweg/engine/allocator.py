@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # their numbers in malloc.h
-_AT_FIRST, _AT_MOST = 2**17, 2**25  # bytes, between which glibc raises the second by itself
+_AT_FIRST, _AT_MOST = 2**17, 2**25  # bytes, the range of glibc's adaptive mmap threshold
 
 
 @contextmanager

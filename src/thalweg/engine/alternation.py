@@ -24,7 +24,7 @@ def take_turns(
 
     Args:
         launch: Computes the gradient of a child's loss.
-        undo: Gets a function for each update that takes it back.
+        undo: For each update, a function that takes it back is appended to this.
 
     Returns:
         The last attempt, and the outcome of all. Each child has its own loss's gradient in place.

@@ -18,9 +18,9 @@ class Attempt:
     """All that the host needs to report a step, or to undo it and start it again.
 
     Attributes:
-        numbers: The scores, and as extra scalars the `StepTensors`' norms and then `refused`.
+        numbers: The scores. Its extra scalars are the `norms` and `refused` of `StepTensors`.
         reseed: Puts the random streams back at the step's start. None if it will not be repeated.
-        restore_optimizers: For after a refused update. None if the update was left to the host.
+        restore_optimizers: Removes the traces of a refused update. None if the host updates.
     """
 
     step: int

@@ -102,7 +102,10 @@ class Attributes:
         return restore
 
     def accept_setup(self) -> set[str]:
-        """Name the assignments that have outlasted a trial pass. Its objects count as the start."""
+        """Name the assignments that have outlasted a trial pass, and so are the model's set-up.
+
+        Objects that the pass has left, and no checkpoint can hold, no longer count as changed.
+        """
         changed, first = dict(self._changed()), self._at_first
         kept = {p for p, value in changed.items() if p not in first or first[p].value is not value}
         first |= {p: Watched(value) for p, value in changed.items() if not _is_storable(value)}

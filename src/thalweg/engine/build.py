@@ -70,7 +70,7 @@ def checkpointing_for(
 def optimizers_for(
     model: nn.Module, recipe: Recipe, params: list[Any], children: Sequence[str] = ()
 ) -> list[Optimizer]:
-    """Build an optimizer for each `Group` among these parameters, and that within each child."""
+    """Build an optimizer for each `Group` among these parameters, separately for each child."""
     if dim_reduce := boost_of(recipe).dim_reduce:
         return [DimReduceOptimizer(model, dim_reduce)]
     assigned, built = assign(model, recipe.groups), []
@@ -163,7 +163,7 @@ def _for_muon(part: nn.Module, group: Group | None, params: list[Tensor]) -> set
 
 
 def _layers_of(model: nn.Module) -> dict[str, nn.Module]:
-    """Return them by their plain names, the model under "". A wrapper comes before its content."""
+    """Return the layers by plain name, the model under "". A wrapper wins over its content."""
     layers: dict[str, nn.Module] = {}
     for name, layer in models.unwrap(model).named_modules(remove_duplicate=False):
         layers.setdefault(models.plain_name(name), layer)

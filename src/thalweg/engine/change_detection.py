@@ -20,7 +20,7 @@ _MOST_PARTS, _MOST_ENTRIES, _DEEPEST = 1000, 100, 8
 
 
 class Watched:
-    """A value as it is now.
+    """Remembers a value as it is now, to tell later whether it has changed.
 
     Attributes:
         parts: The value and what is in it. Holding them keeps their ids from being used again.
@@ -53,7 +53,7 @@ class Contents:
                 self._tensors.append((Watched(value), saved))
 
     def restore(self) -> None:
-        """Write only to those that have changed, since the others may not allow it."""
+        """Write back only what has changed, since the rest may be read-only."""
         for container, content in self._containers:
             if [*map(id, items_of(container))] != [*map(id, items_of(content))]:
                 refill(container, content)

@@ -20,6 +20,7 @@ _OF_THE_OPTIMIZER = (
     "no_decay",
     "groups",
 )
+_SCALER = "a loss scaler, which float16 brings"
 
 
 def check_combinations(
@@ -34,7 +35,7 @@ def check_combinations(
     given = set(settings)
     given |= {name for name in ("less_bn", "grad_freeze", "adasum") if getattr(boost, name)}
     if scaler != "none":
-        given.add("a loss scaler, which float16 brings")
+        given.add(_SCALER)
 
     def refuse(subject: str, others: Iterable[str], reason: str) -> None:
         if clashes := [name for name in others if name in given]:
@@ -59,15 +60,14 @@ def check_combinations(
     if not has_decay(factory):
         refuse(name_of(factory), ["weight_decay", "no_decay"], "it has no weight decay")
 
-    reworking = ["clip", "lars", "less_bn", "grad_freeze", "adasum"]
-    scaling = ["a loss scaler, which float16 brings"]
+    reworking = ["clip", "lars", "less_bn", "grad_freeze", "adasum", _SCALER]
     if boost.dim_reduce:
         refuse("dim_reduce", [*_OF_THE_OPTIMIZER, "clip", "lars"], "it replaces the optimizer")
     elif factory is DPSGD:
         refuse("dpsgd", ["activation_checkpointing"], "torch.func cannot recompute")
-        refuse("dpsgd", [*reworking, *scaling], "it clips each example's true gradient itself")
+        refuse("dpsgd", reworking, "it clips each example's true gradient itself")
     elif needs_closure(factory):
-        refuse(name_of(factory), [*reworking, *scaling], "it evaluates the true gradient itself")
+        refuse(name_of(factory), reworking, "it evaluates the true gradient itself")
     elif factory is torch.optim.SparseAdam:
         refuse("SparseAdam", ["lars", "less_bn"], "they would make its gradients dense")
     elif factory in (LARS, Lamb, Fromage):

@@ -29,7 +29,7 @@ class WeightAverage:
         self.include(p for p in model.parameters() if p.requires_grad)
 
     def include(self, parameters: Iterable[Tensor]) -> None:
-        """Average these too, from their present values on."""
+        """Average these parameters too, from their present values on."""
         for parameter in parameters:
             if parameter not in self._averages and parameter.layout is torch.strided:
                 average = self._averages[parameter] = widened(parameter.detach()).clone()
@@ -63,7 +63,7 @@ class WeightAverage:
         return {name: self._averages[p] for name, p in self._named.items() if p in self._averages}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """Load it after the weights, from which one that was still frozen then starts again."""
+        """Load the weights first: a parameter that `state` lacks starts from its weight."""
         self.include(self._named[name] for name in state)
         for name, average in self.state_dict().items():
             average.copy_(state.get(name, self._named[name]).detach())

@@ -96,6 +96,7 @@ class Engine:
             )
         self._objective = objective = Objective(loss, "train", several=True)
         shards = model if isinstance(model, ShardedModel) else None
+        self._is_sharded = shards is not None
         self._schedule, self._counts = build.schedule_for(recipe), _Counts()
         self.model = (
             model.local if isinstance(model, ShardedModel) else models.build(model, recipe.seed)
@@ -123,7 +124,7 @@ class Engine:
         self._aux_modules = objective.aux_modules(self.model)
         computing = shards.computing if shards else self.model
         self._attributes = Attributes(computing, objective.losses, self._aux_modules)
-        self._state = self._register_state(is_sharded=shards is not None)
+        self._state = self._register_state()
         components = Components(
             objective=objective,
             optimizers=self._optimizers,
@@ -137,13 +138,12 @@ class Engine:
         self._strategy = strategy = selection.strategy_for(
             shards or self.model, recipe, components, self._nodes
         )
-        self._average = self._start_average(is_sharded=shards is not None)
+        self._average = self._start_average()
         modules = [*self.model.modules(), *self._aux_modules.modules()]
         step = CompiledStep if recipe.compile else Step
         self._step = step(strategy, components, recipe, modules, self._average)
         clip = as_clip(recipe.clip)
         self._host = HostUpdate(self.model, strategy, components, self._step, clip, self._nodes)
-        self._is_sharded = shards is not None
         note_updates(shards.whole if shards else self.model, self._next_update)
 
     @property
@@ -168,7 +168,7 @@ class Engine:
 
     @property
     def schedule(self) -> Any:
-        """The function from updates to the rate. Tell "plateau" of each `step(val_loss)`."""
+        """The function from updates to the rate. For "plateau", call its `step(val_loss)`."""
         return self._schedule
 
     @property
@@ -241,7 +241,7 @@ class Engine:
         self._state.load_state_dict(state)
 
     def _note_step_in(self, model: nn.Module) -> None:
-        """Let evaluation find the step for a loss that takes it, without keeping us alive."""
+        """Let evaluation find the step for a loss that takes it, without keeping this alive."""
         note_step(model, partial(getattr, self._counts, "steps"))
 
     def _next_update(self, loss: Loss) -> NextUpdate:
@@ -274,20 +274,20 @@ class Engine:
         obstacle = SEVERAL_RANKS if self._ranks.size > 1 else obstacle
         return optimizers, Unfreezing(model, optimizers, of, obstacle)
 
-    def _start_average(self, *, is_sharded: bool) -> WeightAverage | None:
+    def _start_average(self) -> WeightAverage | None:
         """Call this once every rank has the weights of rank 0."""
         if self.recipe.ema is None:
             return None
         average = WeightAverage(self.model, self.recipe.ema)
         self._unfreezing.on_unfreeze = average.include
-        scope = Scope.ROLLBACK | Scope.PER_RANK if is_sharded else Scope.ROLLBACK
+        scope = Scope.ROLLBACK | Scope.PER_RANK if self._is_sharded else Scope.ROLLBACK
         self._state.register("ema", average, scope)
         return average
 
-    def _register_state(self, *, is_sharded: bool) -> StateRegistry:
+    def _register_state(self) -> StateRegistry:
         rollback, forward, per_rank = Scope.ROLLBACK, Scope.FORWARD, Scope.PER_RANK
-        own_weights = per_rank if is_sharded else Scope.CHECKPOINT
-        own_moments = per_rank if is_sharded or self._nodes else Scope.CHECKPOINT
+        own_weights = per_rank if self._is_sharded else Scope.CHECKPOINT
+        own_moments = per_rank if self._is_sharded or self._nodes else Scope.CHECKPOINT
         state = StateRegistry(self._device)
         register = state.register
         register("model", Weights(self.model), rollback | own_weights)
@@ -427,11 +427,12 @@ class Engine:
 
     def _conclude(self, outcome: Outcome, lr: float, scale: float) -> StepResult:
         """Count the step, and adjust the loss scale."""
-        overflow, counts = outcome.overflow, outcome.weight and outcome.rolled_back_to is None
+        overflow = outcome.overflow
+        tried_update = outcome.weight and outcome.rolled_back_to is None
         self.steps += 1
-        if counts:
+        if tried_update:
             self.scaler.update(outcome.is_finite)
-            self._count(overflow)
+            self._count_overflow(overflow)
         return StepResult(
             step=self.steps,
             loss=outcome.loss,
@@ -439,7 +440,7 @@ class Engine:
             lr=lr,
             grad_norm=outcome.grad_norm,
             loss_scale=scale,
-            skipped=not counts or overflow is not None,
+            skipped=not tried_update or overflow is not None,
             culprit=overflow.layer if overflow else None,
             phase=overflow.phase if overflow else None,
             bad_batch=overflow.batch if overflow else None,
@@ -462,7 +463,7 @@ class Engine:
         return self._launch(refused.batches, guarded=False, reseed=refused.reseed)
 
     def _roll_back(self, spikes: SpikeDetector, outcome: Outcome, start: ForwardSnapshot) -> None:
-        """Go back to the last good state, and note the step that left it."""
+        """Go back to the last good state, and note in `outcome` which step that was."""
         start.restore()
         good = spikes.roll_back(self.steps + 1, outcome.loss)
         self._state.load_state_dict(good, Scope.ROLLBACK)
@@ -476,7 +477,7 @@ class Engine:
         with start.revisited():
             return dict(cpu_copy(self._state.state_dict(Scope.ROLLBACK)), steps=self.steps)
 
-    def _count(self, overflow: Overflow | None) -> None:
+    def _count_overflow(self, overflow: Overflow | None) -> None:
         in_a_row = self._counts.overflows_in_a_row + 1 if overflow else 0
         self._counts.overflows_in_a_row = in_a_row
         if in_a_row >= self.recipe.max_skipped:

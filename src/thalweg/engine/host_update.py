@@ -27,8 +27,8 @@ class Outcome:
 
     Attributes:
         means: The loss and the metrics.
-        weight: Of all its batches together. At 0 there is nothing to learn from.
-        is_finite: The loss, the gradient and the running statistics are.
+        weight: The sum of its batches' weights. At 0 there is nothing to learn from.
+        is_finite: Whether the loss, the gradient and the running statistics are all finite.
     """
 
     means: dict[str, float]
@@ -45,7 +45,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class HostUpdate:
-    """All ranks call its methods together, and come to the same answer."""
+    """Reads a step, and updates from the host. All ranks call it together, and agree."""
 
     model: nn.Module
     strategy: Strategy
@@ -70,11 +70,8 @@ class HostUpdate:
         """Clip and update. If the step is not finite, or becomes so, undo it and say where."""
         if not outcome.is_finite:
             return explain(self.model, self.strategy, attempt.batches, attempt.start, outcome.loss)
-        optimizers, state, ranks = (
-            self.components.optimizers,
-            self.components.state,
-            self.strategy.ranks,
-        )
+        optimizers, state = self.components.optimizers, self.components.state
+        ranks = self.strategy.ranks
         if self.clip:
             apply_clip(self.clip, self.strategy.gradients(), outcome.grad_norm)
         optimizers.set_lr(attempt.lr)

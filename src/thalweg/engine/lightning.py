@@ -16,7 +16,7 @@ _INSTEAD = {
 
 
 def mention_ignored_methods(model: nn.Module, *, has_loss: bool) -> None:
-    """Name them, with the lines to write. It is a warning if nothing else gives the loss."""
+    """Name the ignored methods and what replaces them. Warn if nothing else gives the loss."""
     kind = type(models.unwrap(model))
     has_loss |= any(hasattr(kind, name) for name in dispatch.STEP_METHODS["train"])
     ignored = [name for name in _INSTEAD if _is_overridden(kind, name)]

@@ -41,7 +41,7 @@ class OptimizerExtras:
                 table[key] = value.to(present[key].device) if is_moved else value
 
     def strides(self, moments: Any) -> list[tuple[int, ...]]:
-        """Return the layout of each tensor in its moments, unless all are contiguous.
+        """Return the layout of each tensor in `moments`, unless all are contiguous.
 
         A file gives tensors back contiguous, and a matrix product's last bits follow the layout.
         """

@@ -37,9 +37,9 @@ class Optimizers:
         peak: The rate at which a `Group` has its own `lr`.
 
     Attributes:
-        parameters: One list throughout, which grows with `add`.
-        dense_parameters: Likewise, those whose optimizer takes no sparse gradient.
-        active_parameters: Those of the optimizers that `activate` has chosen.
+        parameters: Those of all the optimizers. `add` extends this same list.
+        dense_parameters: The parameters whose optimizer takes no sparse gradient, likewise.
+        active_parameters: The parameters of the optimizers that `activate` has chosen.
         searches: Whether the optimizer evaluates the loss itself, as L-BFGS does.
     """
 
@@ -55,7 +55,7 @@ class Optimizers:
         self.add(members)
 
     def add(self, members: Sequence[optim.Optimizer]) -> None:
-        """Step these too, from now on."""
+        """Step these optimizers too, from now on."""
         for member in members:
             known = set(self.parameters)  # two children may share some
             own = [p for p in models.optimized_by(member) if p not in known]
@@ -63,7 +63,8 @@ class Optimizers:
             self._extras.append(OptimizerExtras(member))
             self.parameters += own
             self.dense_parameters += () if isinstance(member, optim.SparseAdam) else own
-            self._direct += [member] * is_plain_adam(member)
+            if is_plain_adam(member):
+                self._direct.append(member)
             self._ratios.append([self._ratio(group) for group in member.param_groups])
         self._survey()
 
@@ -110,7 +111,7 @@ class Optimizers:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Do so for a block. The weights come back from a copy, since `train` would round them."""
+        """`switch_to_eval` for a block. The weights come back from a copy, as `train` rounds."""
         restore = self._backup_of(self._with_modes, moments=False)
         try:
             self.switch_to_eval()

@@ -70,7 +70,7 @@ class BatchSizeSearch:
         return True
 
     def _make_passes(self, batch: Any) -> None:
-        """Do so beside an accumulated gradient, and Adam's moments if there are none yet."""
+        """Run both passes, with memory reserved for a gradient and for Adam's future moments."""
         strategy, parameters = self.strategy, self.optimizers.parameters
         copies = 1 if self.optimizers.moments() else 3
         reserved = [torch.empty_like(p) for p in parameters for _ in range(copies)]

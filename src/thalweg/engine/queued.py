@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +14,7 @@ from thalweg.core import torch_compat
 from thalweg.core.batches import tensors, to_device
 from thalweg.core.notices import warn
 from thalweg.core.objective import Losses
-from thalweg.core.scores import Score, gathered, mean_loss
+from thalweg.core.scores import HostCopy, Score, weighted_means
 from thalweg.core.seeding import RNGState
 from thalweg.engine.alternation import not_reached
 from thalweg.engine.amp.scalers import steps_at_this_scale
@@ -45,10 +46,10 @@ class QueuedEngine(Engine):
     Attributes:
         state: The registry, for the trainer's parts as well.
         undone: What the trial passes have changed in the model and the loss.
-        weigher: That of the training batches.
-        average: Of the weights, if the recipe asks for one.
-        all_optimizers: As one.
-        reached_bytes: Of the model's dense parameters that the trial pass has reached.
+        weigher: Finds the weight of each training batch.
+        average: The moving average of the weights, if the recipe asks for one.
+        all_optimizers: The optimizers, as one object.
+        reached_bytes: The size of the model's dense parameters that the trial pass has reached.
     """
 
     def __init__(
@@ -80,11 +81,6 @@ class QueuedEngine(Engine):
     def is_idle(self) -> bool:
         """Whether the state is that of the last result, with no later step under way."""
         return not self._running
-
-    @property
-    def has_group_rates(self) -> bool:
-        """Whether an optimizer has given some of its groups a rate of their own."""
-        return self._optimizers.has_group_rates
 
     def run(
         self, steps: Iterable[Sequence[Any]], wait_after: Callable[[int], bool]
@@ -186,7 +182,9 @@ class QueuedEngine(Engine):
                 "model, which will not be trained. Make them part of the model, or call "
                 "requires_grad_(False) on them."
             )
-        return float(score.loss) if ranks.size == 1 else mean_loss(gathered([score], ranks.gather))
+        if ranks.size == 1:
+            return float(score.loss)
+        return weighted_means(chain(*ranks.gather(HostCopy([score]).scores())))["loss"]
 
     def _trial_pass(
         self, batches: Sequence[Any], *, backward: bool = False
@@ -208,12 +206,8 @@ class QueuedEngine(Engine):
 
     def _check_child_is_reached(self, score: Score) -> None:
         child, active = self._objective.child, set(self._optimizers.active_parameters)
-        if (
-            child
-            and active
-            and self._ranks.size == 1
-            and not active & parameters_behind(score.loss)
-        ):
+        is_checked = child and active and self._ranks.size == 1
+        if is_checked and not active & parameters_behind(score.loss):
             raise not_reached(child)
 
     @contextmanager

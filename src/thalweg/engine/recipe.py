@@ -180,7 +180,7 @@ class Recipe(Settings):
         )
 
     def _normalize_options(self) -> None:
-        """Leave each of them None or an instance of its class."""
+        """Turn each option that has a settings class into None or an instance of that class."""
         kinds = {"spike_guard": SpikeGuard, "early_stopping": EarlyStopping, "lars": Lars}
         for name, kind in {**kinds, "keep_best": Best, "boost": Boost}.items():
             value = getattr(self, name)

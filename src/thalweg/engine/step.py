@@ -40,7 +40,7 @@ class Step:
     the host can queue steps without waiting, and still finds the weights that the bad step saw.
 
     Args:
-        modules: Those that may have running statistics.
+        modules: The layers that may have running statistics.
         average: Follows each update that the device makes.
     """
 

@@ -15,9 +15,9 @@ class Undone:
     """The places that trial passes have changed, such as "model.head.weight".
 
     Attributes:
-        parameters: Those that were written, frozen or unfrozen.
-        buffers: Those that were registered or resized. Others are expected to change.
-        attributes: The plain ones that were assigned or changed in place.
+        parameters: Parameters that were written, frozen or unfrozen.
+        buffers: Buffers that were registered or resized. Others are expected to change.
+        attributes: Plain attributes that were assigned or changed in place.
     """
 
     parameters: set[str] = field(default_factory=set)
@@ -49,7 +49,7 @@ class PassBackup(ParameterBackup):
         return self.changed() | {n for p, n in self._places.items() if self._was_written(p)}
 
     def changed(self) -> set[str]:
-        """Name those that have other values, or may have, for want of a copy."""
+        """Name the parameters that have other values. Without a copy, any write counts."""
         copies = dict(self._saved)
         return {
             place

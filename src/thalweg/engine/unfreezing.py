@@ -19,7 +19,7 @@ _WITH_GROUPS = "Leave it trainable, and freeze it at first with a Group(..., sta
 
 
 class Unfreezing:
-    """Gives them an optimizer of their own, so that those that stay frozen cost no memory.
+    """Gives unfrozen parameters their own optimizer, so that frozen ones cost no memory.
 
     Args:
         build: Makes the optimizers of some parameters.

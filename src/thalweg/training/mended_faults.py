@@ -49,7 +49,7 @@ def _in_the_optimizer(job: Job, record: Record) -> Iterator[str]:
         yield f"kept updates that made float16 weights non-finite ({_some(halves)})"
     if is_ours and (sliced := [name for name, p in trained.items() if fused.has_gaps(p)]):
         yield f"gave a sliced parameter the updates of other entries ({_some(sliced)})"
-    if job.engine.has_group_rates:
+    if job.engine.all_optimizers.has_group_rates:
         yield "overwrote the learning rates of the optimizer's own groups"
 
 

@@ -42,7 +42,7 @@ def _reread(job: Job, at: Position, digests: Path) -> bool:
     rows = job.rank_zero.run(lambda: read_digests(digests, 1, job.engine.steps)[:, 0].tolist())
     recorded, source = iter(rows), job.source
     # A source that cannot seek reads the present epoch again by itself.
-    for epoch in range(at.epoch + (not source.replays(at.epoch, at.batch))):
+    for epoch in range(at.epoch + (not source.replays(at.batch))):
         wanted = math.ceil(at.batch / job.recipe.accumulate) if epoch == at.epoch else None
         with closing(groups_of(source, epoch, 0, job.recipe.accumulate)) as groups:
             if any(group.digest != next(recorded, None) for group in islice(groups, wanted)):

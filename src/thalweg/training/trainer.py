@@ -83,7 +83,7 @@ class Trainer:
         if claimed and self.first_step:
             record = claimed.record
             retention.resume(read_history(directory.metrics), record.fork_step, record.switches)
-        if job.ranks.any(job.source.replays(at.epoch, at.batch)):
+        if job.ranks.any(job.source.replays(at.batch)):
             logger.info(
                 f"This loader cannot seek, so {at.batch} batches are read and passed over. "
                 "The run ends with the same bits only if num_workers and the data are unchanged."

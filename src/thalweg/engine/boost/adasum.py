@@ -49,11 +49,12 @@ class Nodes:
         heads = self._heads
         while len(heads) > 1:
             for left, right in zip(heads[::2], heads[1::2], strict=True):
-                for step in steps if self._ranks.rank == right else ():
-                    dist.send(step.contiguous(), left)
-                for step in steps if self._ranks.rank == left else ():
-                    dist.recv(other := step.new_empty(step.shape), right)
-                    step.copy_(merged(step, other))
+                for step in steps:
+                    if self._ranks.rank == right:
+                        dist.send(step.contiguous(), left)
+                    elif self._ranks.rank == left:
+                        dist.recv(other := step.new_empty(step.shape), right)
+                        step.copy_(merged(step, other))
             heads = heads[::2]
 
 

@@ -70,7 +70,7 @@ def initial_value(parameter: Tensor) -> Tensor:
 
 
 def fill_placeholders(model: nn.Module) -> None:
-    """Give them their initial values, in the memory format that the factory has chosen."""
+    """Give the placeholders their initial values, in the factory's memory format."""
     for parameter in filter(is_placeholder, model.parameters()):
         parameter.data = initial_value(parameter)
 
@@ -88,7 +88,8 @@ def _defer(
     existing: set[nn.Parameter],
 ) -> None:
     if models.has_lazy_layers(model):
-        return _mention("The model is built whole, since its lazy layers need a forward pass.")
+        _mention("The model is built whole, since its lazy layers need a forward pass.")
+        return
     # A layer that the factory has only taken over is the user's, and is not emptied.
     taken_over = {
         parameter
@@ -124,7 +125,6 @@ def _defer(
             f"{format_bytes(sum(size for _, size, _ in whole))} of parameters are held whole "
             f"before they are divided. The largest is {name!r}: the factory {cause}."
         )
-    return None
 
 
 def _is_large(parameter: nn.Parameter) -> bool:

@@ -18,7 +18,7 @@ class Version:
 
     Attributes:
         key: The same for all versions of one storage.
-        call: The one that has made or last written it. Without one, it is uninitialised.
+        call: The call that has made or last written it. None if it is uninitialised.
     """
 
     key: object
@@ -87,7 +87,7 @@ class Call:
         return [view.source for view in views if isinstance(view.source, Version)]
 
     def keys(self) -> set[object]:
-        """Return those of the storages that it reads, writes or makes."""
+        """Return the keys of the storages that it reads, writes or makes."""
         return {*(version.key for version in self.inputs()), *self.made.values()}
 
     def repeat(self, storages: dict[object, UntypedStorage]) -> None:

@@ -293,7 +293,7 @@ def _storages_in(values: Any) -> list[UntypedStorage]:
 
 
 def _declares_its_writes(operator: Any) -> bool:
-    """Others may keep a tensor, give it another storage, or update running statistics in it."""
+    """Tell an operator whose schema is complete. Others may keep, resize or update a tensor."""
     is_torchs = getattr(operator, "namespace", None) == "aten"
     reshapes = is_torchs and torch.Tag.inplace_view in operator.tags
     return is_torchs and not reshapes and "batch_norm" not in str(operator)

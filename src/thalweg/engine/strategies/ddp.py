@@ -30,8 +30,8 @@ class DDP(Distributed):
     are the same either way, since they decide the order of sums, and so a resumed run's bits.
 
     Args:
-        sync_batch_norm: Makes it search from the start. Or a rank that holds back a bucket would
-            send it after BatchNorm's sums, and the others before.
+        sync_batch_norm: Makes DDP search from the start. Otherwise a rank that holds back a bucket
+            would send it after BatchNorm's sums, and the other ranks before them.
     """
 
     _is_unchecked = True
@@ -72,7 +72,7 @@ class DDP(Distributed):
 
     def _wrap(self, *, searching: bool) -> DistributedDataParallel:
         module, group = LossModule(self.model), self._nodes.group if self._nodes else None
-        # A search finds it unused, and so DDP never advises against searching.
+        # A search always finds this parameter unused, so DDP never warns of a needless search.
         module.flag = flag = nn.Parameter(torch.zeros(1, device=self._device))
         buckets = None if searching else torch_compat.fixed_buckets()
         if self._unused:

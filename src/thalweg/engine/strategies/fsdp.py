@@ -18,7 +18,7 @@ from thalweg.engine.strategies.single import parameters_behind
 
 
 class FSDP(Distributed):
-    """Each batch's gradient is averaged at once: keeping it whole would undo the saving."""
+    """Averages the gradient after every batch, since a whole one would take too much memory."""
 
     works_alone = False
 

@@ -4,14 +4,16 @@ from array import array
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
-from thalweg.core.scores import HostCopy, HostScore, Score, from_ranks
+import torch
+
+from thalweg.core.scores import HostCopy, HostScore, Score
 from thalweg.parallel.context import DistContext
 
 _UNKNOWN = -1
 
 
 class ScoreExchange:
-    """The names of the metrics travel only when a rank has new ones. All call it together."""
+    """Gathers scores. The metrics' names are sent only when new. All ranks call it together."""
 
     def __init__(self, ranks: DistContext) -> None:
         self._ranks = ranks
@@ -35,7 +37,7 @@ class ScoreExchange:
             self._names = [*dict.fromkeys([*self._names, *names])]
         else:
             everyone = [[*self._decoded(iter(row[len(extra) :]))] for row in rows]
-        return from_ranks(everyone), [row[: len(extra)] for row in rows]
+        return [_as_score(*one) for one in chain(*everyone)], [row[: len(extra)] for row in rows]
 
     def _encoded(self, scores: list[HostScore]) -> list[float]:
         numbers: list[float] = [len(scores)]
@@ -49,3 +51,7 @@ class ScoreExchange:
         for _ in range(int(next(numbers))):
             names, weight = self._names[int(next(numbers))], next(numbers)
             yield dict(zip(names, islice(numbers, len(names)), strict=True)), weight
+
+
+def _as_score(values: dict[str, float], weight: float) -> Score:
+    return Score({n: torch.tensor(v, dtype=torch.float64) for n, v in values.items()}, weight)

@@ -5,7 +5,7 @@ from torch import nn, optim
 from thalweg.core import models
 from thalweg.core.checks import check_bool
 from thalweg.core.settings import fields_of
-from thalweg.engine.amp.precision import Precision, checked_precision
+from thalweg.engine.amp.precision import Precision
 from thalweg.engine.boost.adasum import Nodes
 from thalweg.engine.clipping import Clip
 from thalweg.engine.recipe import Recipe, boost_of
@@ -85,7 +85,7 @@ def check_shardable(recipe: Recipe) -> None:
         "lars": recipe.lars,
         "boost": boost.less_bn or boost.grad_freeze or boost.adasum or boost.dim_reduce,
         "the group scaler": recipe.scaler == "group",
-        "a precision level": isinstance(checked_precision(recipe.precision), Precision),
+        "a precision level": isinstance(recipe.precision, Precision),
     }
     if clashes := [name for name, is_on in asked.items() if is_on]:
         raise ValueError(

@@ -216,7 +216,7 @@ class ShardedModel:
         return whole, whole.chunk(self._ranks.size) if whole.numel() else ()
 
     def _check_order(self, unit: int | None, *call: Any) -> None:
-        """Blocks of one size would otherwise be gathered from each other's rows, without a word."""
+        """Raise if the ranks call different blocks, whose rows FSDP would silently mix."""
         own = array("q", [-1 if unit is None else unit])
         if any(theirs != own for theirs in self._ranks.gather_numbers(own)):
             raise RuntimeError(
@@ -303,5 +303,5 @@ def _uses(module: nn.Module) -> Counter[Tensor]:
 
 
 def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:
-    """FSDP's hook on a view is lost if the next layer works in place, and gradients go wrong."""
+    """Copy views, since FSDP's hook on one is lost if the next layer works in place."""
     return map_leaves(lambda x: x.clone() if torch.is_tensor(x) and may_be_view(x) else x, output)

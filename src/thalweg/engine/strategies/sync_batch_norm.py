@@ -1,7 +1,7 @@
 """BatchNorm over the samples of all ranks.
 
 Unlike torch's `SyncBatchNorm`, it runs on any back end, leaves the model's layers as they are, and
-can leave out a rank that only keeps in step.
+can leave out a rank whose batch is only padding.
 """
 
 from contextlib import AbstractContextManager
@@ -23,7 +23,7 @@ class SyncBatchNorm:
     """Makes the model's BatchNorm layers in training mode pool their statistics.
 
     Attributes:
-        counts: Whether this rank's present batch is part of them.
+        counts: Whether this rank's present batch counts in the statistics. Padding does not.
     """
 
     def __init__(self, model: nn.Module, group: Any) -> None:

@@ -21,7 +21,7 @@ class UnusedParameters:
     whether any has left a parameter unused, and takes no collective of its own.
 
     Args:
-        parameters: The model's, of which DDP waits for each.
+        parameters: The model's trainable parameters. DDP waits for the gradient of each.
         flag: A further parameter of DDP's, which comes before those.
         group: The process group that averages them.
     """
@@ -62,7 +62,7 @@ class UnusedParameters:
 
 @contextmanager
 def _without_hooks(parameters: Sequence[Tensor]) -> Iterator[None]:
-    """The user's hooks would be called with None."""
+    """Take off the user's gradient hooks, which would be called with None."""
     with ExitStack() as undo:
         for parameter in parameters:
             for table in torch_compat.tensor_hooks(parameter).values():
