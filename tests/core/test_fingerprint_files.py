@@ -56,7 +56,7 @@ def test_a_map_is_listed_and_not_read(tmp_path, on_disk, opened):
 
 
 @needs_maps
-def test_the_place_in_the_file_counts(tmp_path):
+def test_the_place_in_the_file_counts(tmp_path, on_disk):
     a, b = (np.load(saved(tmp_path / name), mmap_mode="r") for name in ("a.npy", "b.npy"))
     views = [a, a[1:], a[:-1], a[::-1], a.T, a.view(np.int32), [a, b, a[:]], [a, b, b[:]]]
     assert len({mapped(view).digest for view in views}) == len(views)
@@ -66,11 +66,12 @@ def test_the_place_in_the_file_counts(tmp_path):
 def test_a_write_after_the_digest_moves_the_files_time(tmp_path):
     array = np.load(path := saved(tmp_path / "a.npy"), mmap_mode="r+")
     array[0] = 1
-    if mapped(array).mapped:
-        before = path.stat().st_mtime_ns
-        time.sleep(0.02)
-        array[0] = 2
-        assert path.stat().st_mtime_ns > before
+    if not mapped(array).mapped:
+        pytest.skip("The tests' folder is in memory.")
+    before = path.stat().st_mtime_ns
+    time.sleep(0.02)
+    array[0] = 2
+    assert path.stat().st_mtime_ns > before
 
 
 @pytest.mark.parametrize("case", ["copy on write", "deleted", "small", "in memory"])

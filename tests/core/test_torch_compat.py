@@ -88,9 +88,8 @@ def test_ranks_get_past_a_bad_step():
         expected = fit(noisy_net, train=data, root="private").model
         hide_private_names(pytest.MonkeyPatch())
         assert_same_bits(fit(noisy_net, train=data, root="public").model, expected)
-        return True
 
-    assert on_ranks(2, train) == [True, True]
+    on_ranks(2, train)
 
 
 def test_a_landscape_and_the_curvature_are_the_same(with_and_without):

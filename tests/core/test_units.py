@@ -6,7 +6,7 @@ from thalweg.core.units import format_bytes, parse_bytes, parse_seconds
 
 
 @pytest.mark.parametrize(("text", "seconds"), [("90s", 90), (" 1.5 Min", 90), ("2 hours", 7200)])
-def test_durations(text, seconds):
+def test_a_duration_is_read_in_any_unit_and_spelling(text, seconds):
     assert parse_seconds("every", text) == seconds
 
 

@@ -17,11 +17,6 @@ PARTS = (slice(0, 1), slice(1, 4), slice(4, 6))
 ASKS = 'have the loss return .*"weight"'
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def gradient(model):
     return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import anndata
 import h5py
-import pandas as pd
 import pytest
 import torch
 import zarr
@@ -21,7 +20,7 @@ from torch.utils.data import DataLoader
 
 import thalweg as tw
 from thalweg.core.fingerprint import fingerprint
-from thalweg.parallel.pickling import dumps, packed
+from thalweg.parallel.pickling import dumps
 
 IN_ORDER = [name for name in LOADERS if "shuffled" not in name]
 FORMS = {"rows": lambda adata: DataLoader(Rows(adata), 8), "lazy": lambda a: cells.ann_loader([a])}
@@ -131,23 +130,3 @@ def test_the_copy_that_another_rank_gets_has_the_same_fingerprint(name):
     copied = pickle.loads(dumps(dataset))
     own, others = (fingerprint(d, "dataset", map_files=True).digest for d in (dataset, copied))
     assert own == others
-
-
-def test_frames_that_share_their_blocks_reach_another_rank_unchanged():
-    frame = pd.DataFrame({"a": [1, 2], "b": [0.5, 1.5], "c": [3, 4], "d": ["x", "y"], "e": [5, 6]})
-    frame["f"] = pd.to_datetime(["2020-01-01", "2021-01-01"], utc=True)
-    frames = [frame, frame.copy(deep=False), frame.iloc[:, ::-1], frame.iloc[:0], frame[[]]]
-    for copied, own in zip(pickle.loads(dumps(frames)), frames, strict=True):
-        pd.testing.assert_frame_equal(copied, own)
-
-
-def test_hdf5_objects_are_copied_by_their_names_unless_they_are_writable(monkeypatch):
-    cells.write("cells.h5ad", "sparse")
-    with h5py.File("cells.h5ad") as file:
-        copied, values = dumps([file, file["X"], file["X/data"]]), file["X/data"][:].tolist()
-    with h5py.File("cells.h5ad", "r+") as file, pytest.raises(TypeError, match='mode is "r"'):
-        packed(file)
-
-    monkeypatch.chdir("..")
-    file, group, dataset = pickle.loads(copied)
-    assert [v[:].tolist() for v in (file["X/data"], group["data"], dataset)] == [values] * 3

@@ -10,7 +10,6 @@ from support.graphs import LOADERS, dynamic, loss, net
 from support.loaders import built, fit
 from support.ranks import on_ranks
 from torch.testing import assert_close
-from torch.utils.data import DataLoader
 from torch_geometric.data import Batch
 
 import thalweg as tw
@@ -108,16 +107,6 @@ def test_a_schedule_needs_steps_if_the_sampler_has_no_length():
         fit(net, loss, train, schedule)
     fit(net, loss, train, schedule | {"epochs": None, "steps": 7}, hooks=[steps.append])
     assert len(steps) == 7
-
-
-@pytest.mark.parametrize("error", [TypeError, ValueError, NotImplementedError])
-def test_a_sampler_may_refuse_its_length_with_any_usual_error(error):
-    class Sampler(list):
-        def __len__(self):
-            raise error
-
-    loader = tw.data.ResumableLoader(DataLoader(range(3), batch_sampler=Sampler([[0, 1], [2]])))
-    assert [batch.tolist() for batch in loader] == [[0, 1], [2]]
 
 
 @pytest.mark.parametrize(("num_steps", "notices"), [(3, 0), (9, 1)])

@@ -195,3 +195,13 @@ def test_a_dataset_hears_of_each_epoch(options):
             self.handle = epoch
 
     assert list(rest(ResumableLoader(DataLoader(Ageing(), 2, **options)), 2)) == [[0, 0], [1, 1]]
+
+
+@pytest.mark.parametrize("error", [TypeError, ValueError, NotImplementedError])
+def test_a_sampler_may_refuse_its_length_with_any_usual_error(error):
+    class Sampler(list):
+        def __len__(self):
+            raise error
+
+    loader = ResumableLoader(DataLoader(range(3), batch_sampler=Sampler([[0, 1], [2]])))
+    assert [batch.tolist() for batch in loader] == [[0, 1], [2]]

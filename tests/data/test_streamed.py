@@ -123,5 +123,5 @@ def test_persistent_workers_end_with_fit_even_while_its_error_is_held(dataset):
     persistent = DataLoader(dataset, 4, num_workers=1, persistent_workers=True)
     with pytest.raises(Stop) as held:
         fit(line, squared, persistent, val=persistent, hooks=[stop_at(3)])
-    assert held.traceback
     assert set(multiprocessing.active_children()) <= before
+    del held  # only now, since its traceback keeps the frames of `fit` alive

@@ -70,13 +70,13 @@ def test_blocks_open_at_a_weight_once_they_hold_three_tensors():
     assert [len(block) for block in freezer.blocks] == [4, 3, 4, 2]
 
 
-def test_the_continuous_order():
+def test_the_continuous_order_repeats_a_stretch_of_plan_0_and_then_each_other_plan():
     order = Freezer(chain(20), Freeze(order="continuous")).order
     assert order[:60] == ([0] * 21 + list(range(1, 10))) * 2
     assert len(order) == 65536
 
 
-def test_the_interval_order():
+def test_the_interval_order_spreads_the_plans_by_their_weights_and_its_seed():
     order = Freezer(chain(20)).order
     assert [plan > 0 for plan in order[:11]] == [c == "1" for c in "01001001000"]
     counts = Counter(order)

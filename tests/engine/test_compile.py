@@ -85,7 +85,7 @@ def test_a_run_that_resumes_at_a_shorter_batch_compiles_the_same_steps(runs):
     assert runs.call_count == 10
 
 
-def test_so_does_an_own_loop(runs):
+def test_an_own_loop_that_resumes_at_a_shorter_batch_compiles_the_same_steps(runs):
     first, second = (tw.Engine(mlp, loss, COMPILED) for _ in range(2))
     first.step(samples(8))
     second.load_state_dict(first.state_dict())
@@ -106,7 +106,7 @@ def test_a_graph_break_is_named_and_gives_the_eager_result(runs, capsys):
     assert_same_bits(run.model, fit(noisy_net, branching, recipe=EAGER).model)
 
 
-def test_so_is_a_branch_on_a_number_that_was_read_from_a_tensor(runs, capsys):
+def test_a_branch_on_a_number_that_was_read_from_a_tensor_is_a_graph_break(runs, capsys):
     def branching(model, batch):
         return loss(model, batch)["loss"] * (2 if batch[1][0].item() % 2 else 1)
 

@@ -173,9 +173,12 @@ def test_the_default_lists_are_copies():
         assert member in getter()
 
 
-def test_warnings():
+def test_a_deny_list_without_batch_norm_is_warned_of():
     with pytest.warns(UserWarning, match="leaves out BatchNorm1d, BatchNorm2d, BatchNorm3d,"):
         amp.Precision(deny=[nn.LayerNorm])
+
+
+def test_float16_on_the_cpu_is_warned_of():
     with pytest.warns(UserWarning, match="float16 on the CPU is real but can be many times slower"):
         amp.MixedPrecision(mlp(), "fp16")
 
@@ -191,7 +194,7 @@ def test_warnings():
         ({"deny": [amp.MatMul]}, ValueError, "can only be allowed"),
     ],
 )
-def test_bad_settings(settings, error, message):
+def test_a_bad_precision_is_refused(settings, error, message):
     with pytest.raises(error, match=message):
         amp.Precision(**settings)
 

@@ -66,11 +66,11 @@ def cut_short(job, batch):
     del objective._call
 
 
-def check_restarts(make, loss, batches, recipe, shard=False):
+def check_restarts(make, make_loss, batches, recipe, shard=False):
     def work(ranks):
-        with started(make(), loss(), batches, recipe, ranks, shard) as job:
+        with started(make, make_loss(), batches, recipe, ranks, shard) as job:
             fresh = train(job)
-        with started(make(), loss(), batches, recipe, ranks, shard) as job:
+        with started(make, make_loss(), batches, recipe, ranks, shard) as job:
             restart = job.engine.restart_point()
             for detour in (
                 lambda: job.engine.state.load_state_dict(cpu_copy(fresh[1])),
@@ -94,7 +94,7 @@ def test_every_recipe_restarts(feature):
     factors = [1.0] * 11 + [99.0 if feature == "spike guard" else 1.0]
     batches = [(*batch, factor) for batch, factor in zip(loader(96), factors, strict=True)]
     make = features.without_batch_norm if feature == "dpsgd" else residual_net
-    check_restarts(lambda: make, lambda: features.spiking, batches, tw.Recipe(steps=50, **settings))
+    check_restarts(make, lambda: features.spiking, batches, tw.Recipe(steps=50, **settings))
 
 
 class ChangingLate(unusual.Layer):
@@ -128,7 +128,7 @@ class WithTeacher(nn.Module):
 @pytest.mark.parametrize("make", [*unusual.MODELS, ChangingLate])
 def test_every_model_restarts(make, lookahead, monkeypatch):
     monkeypatch.setitem(queued.LOOKAHEAD, "cpu", lookahead)
-    check_restarts(lambda: make, lambda: unusual.mse, unusual.sequences(), tw.Recipe(steps=50))
+    check_restarts(make, lambda: unusual.mse, unusual.sequences(), tw.Recipe(steps=50))
 
 
 @pytest.mark.parametrize("kind", [unusual.Annealed, WithTeacher])
@@ -137,7 +137,7 @@ def test_a_loss_with_state_restarts(kind):
         torch.manual_seed(1)
         return kind()
 
-    check_restarts(lambda: unusual.linear, make_loss, unusual.sequences(), tw.Recipe(steps=50))
+    check_restarts(unusual.linear, make_loss, unusual.sequences(), tw.Recipe(steps=50))
 
 
 def test_an_optimizer_that_counts_outside_its_state_restarts():
@@ -151,7 +151,7 @@ def test_an_optimizer_that_counts_outside_its_state_restarts():
             self.param_groups[0]["lr"] /= self.calls
             super().step()
 
-    check_restarts(lambda: mlp, lambda: loss, loader(), tw.Recipe(steps=50, optimizer=Slowing))
+    check_restarts(mlp, lambda: loss, loader(), tw.Recipe(steps=50, optimizer=Slowing))
 
 
 def test_a_refused_step_that_nobody_has_read_does_not_halt_the_restarted_engine(monkeypatch):
@@ -196,6 +196,6 @@ def test_two_ranks_restart(way):
         return nn.parallel.DistributedDataParallel(model) if way == "own ddp" else model
 
     def check():
-        check_restarts(lambda: make, lambda: loss, loader(), tw.Recipe(steps=50), way == "shard")
+        check_restarts(make, lambda: loss, loader(), tw.Recipe(steps=50), way == "shard")
 
     on_ranks(2, check)

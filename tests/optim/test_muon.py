@@ -61,8 +61,3 @@ def test_torchs_class_takes_a_model_of_matrices_whole_as_in_a_plain_loop():
         loss(model, batch)["loss"].backward()
         optimizer.step()
     assert_same_bits(run.model, model)
-
-
-def test_the_name_lbfgs_is_torchs_class():
-    runs = [fit(recipe=tw.Recipe(steps=2, optimizer=own)) for own in ("LBFGS", torch.optim.LBFGS)]
-    assert_same_bits(runs[0].model, runs[1].model)

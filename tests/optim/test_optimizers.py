@@ -181,7 +181,7 @@ def test_adagrad_without_any_floor_leaves_a_zero_gradient_alone():
         ("dpsgd", {"l2_norm_clip": 1}, "dpsgd needs noise_multiplier"),
     ],
 )
-def test_bad_arguments(name, args, message):
+def test_a_bad_name_or_argument_is_refused(name, args, message):
     with pytest.raises(ValueError, match=message):
         tw.optim.create(name, weights(), lr=0.1, **args)
 
@@ -229,3 +229,8 @@ def test_decay_goes_by_type_and_rank(settings, decayed):
     )
     after = {name: p.mean().item() for name, p in model.named_parameters()}
     assert after == {name: 0.5 if name in decayed else 1 for name in after}
+
+
+def test_the_name_lbfgs_is_torchs_class():
+    runs = [fit(recipe=tw.Recipe(steps=2, optimizer=own)) for own in ("LBFGS", torch.optim.LBFGS)]
+    assert_same_bits(runs[0].model, runs[1].model)

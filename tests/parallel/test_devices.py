@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.jobs import assert_same_bits, fit, loader, loss, mlp, noisy_net
+from support.jobs import Stop, assert_same_bits, fit, loader, loss, mlp, noisy_net, stop_at
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import thalweg as tw
@@ -169,8 +169,8 @@ def test_two_gpus_agree_with_one(shard):
 def test_two_gpus_resume_exactly(settings):
     recipe = tw.Recipe(epochs=2, sync_batch_norm=True, **settings)
     options = {"recipe": recipe, "devices": 2, "checkpoint_every": 1}
-    with pytest.raises(ZeroDivisionError):
-        fit(noisy_net, hooks=[lambda result: 1 / (result.step - 4)], **options)
+    with pytest.raises(Stop):
+        fit(noisy_net, hooks=[stop_at(4)], **options)
     assert_same_bits(fit(noisy_net, **options).model, fit(noisy_net, root="a", **options).model)
 
 

@@ -1,7 +1,6 @@
 """Ranks that Thalweg or torchrun starts, as fresh interpreters."""
 
 import os
-import pickle
 import signal
 import socket
 import sys
@@ -19,7 +18,6 @@ from torch import nn
 
 import thalweg as tw
 from thalweg.parallel.launch import launch
-from thalweg.parallel.pickling import dumps
 
 RANKS = Script(SCRIPTS / "ranks.py")
 
@@ -61,6 +59,10 @@ def unbroken(tmp_path_factory):
     return weights_in(folder / "runs")
 
 
+def doubled(model, batch):
+    return loss(model, (batch[0].double(), batch[1]))
+
+
 @pytest.mark.slow
 def test_fit_starts_the_ranks_on_loopback_and_trains_the_callers_model():
     model, steps, sockets = mlp().double(), [], []
@@ -82,10 +84,6 @@ def test_fit_starts_the_ranks_on_loopback_and_trains_the_callers_model():
     assert (dict(os.environ), torch.get_num_threads(), sys.excepthook) == before
     assert not torch.distributed.is_initialized()
     assert_no_orphans()
-
-
-def doubled(model, batch):
-    return loss(model, (batch[0].double(), batch[1]))
 
 
 def test_a_notebooks_code_and_settings_reach_the_other_ranks(script):
@@ -224,20 +222,3 @@ def test_a_job_on_two_nodes_survives_the_loss_of_one(torchrun, unbroken):
     second.wait()
 
     assert_resumed(torchrun(*nodes), unbroken)
-
-
-def test_a_function_may_name_torchs_modules_that_are_objects_of_their_own_class():
-    def function(x):
-        with torch.backends.cudnn.flags(enabled=False):
-            return torch.ops.aten.neg(x)
-
-    assert pickle.loads(dumps(function))(torch.ones(())) == -1
-
-
-def test_views_are_copied_with_their_storage_once():
-    table = torch.randn(300, 100)
-    parcel = dumps(list(table))
-    rows = pickle.loads(parcel)
-    assert len(parcel) < 2 * table.nbytes
-    assert torch.equal(torch.stack(rows), table)
-    assert rows[0].untyped_storage().data_ptr() == rows[1].untyped_storage().data_ptr()

@@ -1,12 +1,10 @@
 """Several ranks against a hand-written loop, or against one device, in float64."""
 
-import contextlib
-
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support.jobs import fit, loader, loss, mlp, only_run, samples
+from support.jobs import Stop, fit, loader, loss, mlp, only_run, samples, stop_at
 from support.ranks import on_ranks, rank
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -327,8 +325,8 @@ def test_the_ranks_observations_are_those_of_one_device():
 
 def test_each_rank_holds_only_its_rows_of_a_sharded_model():
     def train():
-        with contextlib.suppress(ZeroDivisionError):
-            fit(shard=True, checkpoint_every=2, hooks=[lambda result: 1 / (result.step - 3)])
+        with pytest.raises(Stop):
+            fit(shard=True, checkpoint_every=2, hooks=[stop_at(3)])
 
     on_ranks(2, train)
     (folder,) = only_run().path.glob("checkpoints/*")

@@ -34,7 +34,7 @@ def gpt2():
     )
 
 
-def test_lightning():
+def test_lightnings_checkpoints_are_read_by_step():
     lightning = pytest.importorskip("lightning.pytorch")
     seen = {}
 
@@ -66,7 +66,7 @@ def test_lightning():
 
 
 @pytest.mark.parametrize("safe", [True, False])
-def test_accelerate(safe):
+def test_accelerates_states_and_shards_are_read(safe):
     accelerate = pytest.importorskip("accelerate")
     project = accelerate.utils.ProjectConfiguration("out", automatic_checkpoint_naming=True)
     accelerator = accelerate.Accelerator(cpu=True, project_config=project)
@@ -86,7 +86,7 @@ def test_accelerate(safe):
     assert_same_bits(list(stored("shards", noisy_net()).values()), [seen[10]])
 
 
-def test_the_hugging_face_trainer():
+def test_the_hugging_face_trainers_checkpoints_are_read_by_step():
     transformers = pytest.importorskip("transformers")
     pytest.importorskip("accelerate")
     model, seen = gpt2(), {}

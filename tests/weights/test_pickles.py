@@ -3,6 +3,7 @@
 import argparse
 import collections
 import datetime
+import enum
 import functools
 import os
 import sys
@@ -36,6 +37,10 @@ class History(list):
     pass
 
 
+class Mode(enum.Enum):
+    FAST = 1
+
+
 class Tagged(torch.Tensor):
     pass
 
@@ -59,9 +64,13 @@ def test_any_object_may_lie_beside_the_weights(options):
     beside = [config, history, collections.deque([1, torch.ones(2)], 5), argparse.Namespace(a={1})]
     beside += [functools.partial(max, 1), datetime.datetime.now(datetime.UTC), os.stat_result]
     beside += [10**700, np.random.default_rng(0), collections.Counter("ab"), torch.device("cpu")]
+    beside += [Path("a"), Mode.FAST, np.float64(2), np.ones(2), mlp()]
+    beside += [collections.defaultdict(list, a=[1])]
     state = mlp().state_dict()
     torch.save(Config(dict(enumerate(beside)), model=state), "w.pt", **options)
+    allowed = set(torch.serialization.get_safe_globals())
     assert_same_bits(parameters("w.pt"), dict(state))
+    assert set(torch.serialization.get_safe_globals()) == allowed
 
 
 @FORMATS
@@ -73,7 +82,7 @@ def test_nothing_that_a_file_names_is_imported_or_called(options, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, module.__name__, module)
         beside = {"a": module.Settings(), "b": Calls(os.mkdir, "made")}
-        beside["c"] = Calls(torch.save, 1, "saved")
+        beside |= {"c": Calls(torch.save, 1, "saved"), "d": Calls(open, "opened", "w")}
         torch.save({"model": state} | beside, "w.pt", **options)
     monkeypatch.syspath_prepend(".")
     assert_same_bits(parameters("w.pt"), dict(state))

@@ -1,13 +1,9 @@
-import argparse
 import copy
-import enum
 import json
 import random
 import tempfile
-from collections import defaultdict
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -122,24 +118,9 @@ def test_a_mismatch_names_the_file_and_the_key(name, change, message):
         read(name, mlp())
 
 
-class Mode(enum.Enum):
-    FAST = 1
-
-
 class Payload:
     def __reduce__(self):
         return open, ("ran", "w")
-
-
-def test_objects_beside_the_weights_are_passed_over_and_never_run():
-    state = dict(mlp().state_dict())
-    settings = [argparse.Namespace(lr=1), Path("a"), Mode.FAST, np.float64(2), np.ones(2), mlp()]
-    extras = {"settings": settings, "counts": defaultdict(list, a=[1]), "payload": Payload()}
-    torch.save({"model": state} | extras, "w.pt")
-    allowed = set(torch.serialization.get_safe_globals())
-    assert_same_bits(read("w.pt", mlp()), state)
-    assert not Path("ran").exists()
-    assert set(torch.serialization.get_safe_globals()) == allowed
 
 
 @pytest.mark.parametrize("name", ["w.pt", "old.pt"])

@@ -62,6 +62,7 @@ def test_it_leaves_no_trace(tmp_path):
     model.body[1].eval()
     model.gate.grad = torch.ones(1)
     train = loader(*data, shuffle=True, generator=torch.Generator().manual_seed(3))
+    val = [next(iter(loader(*blobs(seed=1))))]
 
     def loss(model, batch):
         nonlocal calls
@@ -76,8 +77,7 @@ def test_it_leaves_no_trace(tmp_path):
         return [one.tolist() for one in (*streams, *data)], gradients, others, modes
 
     weights, before = copy.deepcopy(model.state_dict()), state()
-    assert checked(model, loss, train, val=[next(iter(loader(*blobs(seed=1))))]).passed
-    torch.set_rng_state(torch.tensor(before[0][0], dtype=torch.uint8))  # that `iter` has drawn
+    assert checked(model, loss, train, val=val).passed
     assert state() == before
     assert_same_bits(model.state_dict(), weights)
     assert not [*tmp_path.iterdir()]
