@@ -12,7 +12,7 @@ import pytest
 import torch
 from support import frozen_job
 from support.comparing import assert_same_run
-from support.jobs import assert_same_bits, fit, loader, loss, mlp, noisy_net
+from support.jobs import Stop, assert_same_bits, fit, loader, loss, mlp, noisy_net, stop_at
 from support.processes import wait_until
 from support.stores import GatedFileSystem, unreachable
 from torch.utils.data import DataLoader, TensorDataset
@@ -26,10 +26,6 @@ from thalweg.training.observers import Observers
 ROOT = "gated://bucket/runs"
 RECIPE = tw.Recipe(epochs=4, lr=0.05)
 ACTIONS = {}  # global, since a hook's closure is part of the job's identity
-
-
-class Stop(Exception):
-    pass
 
 
 def job(root=ROOT, at=None, **options):
@@ -170,8 +166,10 @@ def test_all_steps_are_made_while_an_upload_hangs(unbroken):
 
 @pytest.mark.slow
 def test_an_outage_is_announced_once_and_training_goes_on(machines, unbroken, caplog):
+    log = caplog.handler.stream  # a hook that held `caplog` would lead `fit` through all of pytest
+
     def mend():
-        wait_until(lambda: "Training goes on" in caplog.text)
+        wait_until(lambda: "Training goes on" in log.getvalue())
         GatedFileSystem.gate = None
         wait_for_upload(12)
 
@@ -262,7 +260,7 @@ def test_a_fresh_run_and_a_longer_one_are_found_by_other_machines(machines):
 def test_frozen_weights_survive_a_change_of_machine(machines):
     expected = frozen_job.fit("frozen", root="local")
     with pytest.raises(Stop):
-        frozen_job.fit("frozen", root=ROOT, checkpoint_every=2, hooks=[_stop_at_step_7])
+        frozen_job.fit("frozen", root=ROOT, checkpoint_every=2, hooks=[stop_at(7)])
     machines.wipe()
     run = frozen_job.fit("frozen", root=ROOT, checkpoint_every=2)
     assert run.steps_trained == 3
@@ -271,11 +269,6 @@ def test_frozen_weights_survive_a_change_of_machine(machines):
     for own, other in zip(opened.snapshots.values(), expected.snapshots.values(), strict=True):
         torch.testing.assert_close(tw.load(own), tw.load(other), rtol=0, atol=0)
     assert maintenance.damage(opened.path) == []
-
-
-def _stop_at_step_7(result):
-    if result.step == 7:
-        raise Stop
 
 
 def test_replays_forks_and_landscapes_download_what_they_need(machines):
@@ -357,13 +350,13 @@ def test_a_store_that_may_only_be_read_still_gives_results_and_reports(machines)
 
 @pytest.mark.slow
 def test_credentials_in_a_url_reach_no_file_and_no_message(machines, caplog):
-    secret = "sig=very-secret-signature"
+    secret, log = "sig=very-secret-signature", caplog.handler.stream
 
     def gate(call, arguments):
         raise ConnectionError(f"GET /bucket?{secret} failed")
 
     def mend():
-        wait_until(lambda: "Training goes on" in caplog.text)
+        wait_until(lambda: "Training goes on" in log.getvalue())
         GatedFileSystem.gate = None
 
     run = job(f"{ROOT}?{secret}", at={2: lambda: setattr(GatedFileSystem, "gate", gate), 6: mend})
@@ -378,7 +371,7 @@ def test_credentials_in_a_url_reach_no_file_and_no_message(machines, caplog):
     assert raised.value.__suppress_context__
 
 
-def test_a_folder_outside_the_cache_never_leads_to_a_store(machines):
+def test_a_folder_outside_the_cache_never_leads_to_a_store():
     run = job()
     shutil.copytree(run.path.parent, "received")
     GatedFileSystem.gate = unreachable
@@ -395,7 +388,7 @@ def test_a_url_is_never_taken_for_a_folder(root, message):
     assert [*Path().iterdir()] == []
 
 
-def test_nor_is_it_where_only_a_local_file_will_do():
+def test_a_url_is_refused_where_a_report_or_a_state_is_written():
     run = job("local")
     with pytest.raises(ValueError, match="is a URL"):
         tw.report(run, path="s3://bucket/report.html")
@@ -493,7 +486,7 @@ def test_a_pickled_run_opens_on_another_machine(machines):
     assert received.path.is_relative_to(machines.cache)
 
 
-def test_the_roots_credentials_are_left_out_of_a_config_that_holds_it(caplog):
+def test_the_roots_credentials_are_left_out_of_a_config_that_holds_it():
     def start(signature):
         root = f"{ROOT}?sig={signature}"
         return fit(root=root, config={"root": root, "data": {"from": "gated://data?split=train"}})

@@ -247,6 +247,7 @@ def test_what_an_outage_kept_back_is_sent_later(relay, capfd):
     def wait_for_the_notice(result):
         wait_until(lambda: said.append(capfd.readouterr().err) or "goes on" in "".join(said))
 
+    wait_for_the_notice.__fingerprint__ = "waits"  # or `capfd` leads `fit` through all of pytest
     with pytest.warns(UserWarning, match="Cannot send to MLflow.*thalweg sync .*runs/") as caught:
         run = fit(trackers=[tracker], hooks=[wait_for_the_notice])
     assert run.status == "finished"
