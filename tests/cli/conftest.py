@@ -99,7 +99,7 @@ def command(tmp_path):
 
 @pytest.fixture
 def here(monkeypatch, capsys):
-    """The `thalweg` command, in this process: for calls that import none of a user's files."""
+    """The `thalweg` command, in this process."""
 
     def run(*args, code=0):
         capsys.readouterr()
@@ -114,3 +114,10 @@ def here(monkeypatch, capsys):
         return ended
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def _forgetting_the_jobs_modules():
+    yield
+    for name in ("my code", "shapes"):
+        sys.modules.pop(name, None)

@@ -1,5 +1,4 @@
 import json
-import sys
 
 import pytest
 
@@ -21,9 +20,6 @@ COLUMN = "loss=my code.py:column_loss"
 def _with_a_mistake(job):
     with (job.parent / "my code.py").open("a") as code:
         code.write(BROKEN)
-    yield
-    for name in ("my code", "shapes"):
-        sys.modules.pop(name, None)
 
 
 def test_a_sound_job_passes_and_nothing_is_written(job, here):

@@ -1,5 +1,4 @@
 import itertools
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -22,13 +21,6 @@ class Own(nn.Linear):
 def own():
     return Own(FEATURES, 1)
 """
-
-
-@pytest.fixture(autouse=True)
-def _forgetting_the_jobs_modules():
-    yield
-    for name in ("my code", "shapes"):
-        sys.modules.pop(name, None)
 
 
 @pytest.fixture
@@ -137,15 +129,6 @@ def test_a_run_whose_job_names_no_loss_is_diagnosed_with_the_models_own(here, jo
     here("diagnose", path, "--job", job, "--size", 3, "--part", "pca")
     centre = DiagnosticsStore(path).landscapes()["pca"].centre_loss
     assert centre == pytest.approx(tw.Run.open(path).summary["val/loss"], 1e-5)
-
-
-def test_resume_takes_a_part_of_an_id_and_devices_replaces_the_files(here, job):
-    job.write_text(f'devices = "cuda:99"\n{job.read_text("utf-8")}', "utf-8")
-    assert "Give one" in here("train", job, "devices=1", "--devices", "1", code=1).err
-    here("train", job, "--devices", "cpu")
-    (path,) = (job.parent / "runs").iterdir()
-    here("train", job, "recipe.steps=6", "--resume", path.name[-6:], "--devices", 1)
-    assert tw.Run.open(path).history["step"][-1] == 6
 
 
 def test_a_report_of_one_run_and_of_all(here):

@@ -4,8 +4,8 @@ import runpy
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pytest
+from support.comparing import assert_same_history
 from support.jobs import assert_same_bits, only_run
 
 import thalweg as tw
@@ -117,7 +117,7 @@ def assert_like(wanted):
     run = only_run()
     assert_same_bits(tw.load(run.path / "model.safetensors"), wanted.model.state_dict())
     assert_same_bits(run.ema, wanted.ema)
-    np.testing.assert_equal(*(own.history | {"seconds": 0} for own in (run, wanted)))
+    assert_same_history(run, wanted)
 
 
 @pytest.mark.slow

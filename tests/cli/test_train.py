@@ -278,3 +278,12 @@ def test_a_job_file_mirrors_to_wandb(job, command, tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("later/wandb/offline-run-*/*.wandb"))) == 1
     refused = command.run("train", job, "trackers.wandb.mode=dry", code=1)
     assert "trackers.wandb.mode" in refused.err
+
+
+def test_resume_takes_a_part_of_an_id_and_devices_replaces_the_files(here, job):
+    job.write_text(f'devices = "cuda:99"\n{job.read_text("utf-8")}', "utf-8")
+    assert "Give one" in here("train", job, "devices=1", "--devices", "1", code=1).err
+    here("train", job, "--devices", "cpu")
+    (path,) = (job.parent / "runs").iterdir()
+    here("train", job, "recipe.steps=6", "--resume", path.name[-6:], "--devices", 1)
+    assert tw.Run.open(path).history["step"][-1] == 6

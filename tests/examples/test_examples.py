@@ -1,13 +1,14 @@
 """Each example, from its command line to its figure, at a tiny size."""
 
 import re
+import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support.examples import PARAGRAPHS, WORDS, example, is_drawn, numbers_after, only_run
+from support.examples import EXAMPLES, PARAGRAPHS, WORDS, example, is_drawn, numbers_after, only_run
 from support.idx import write_split
 from support.processes import wait_until
 
@@ -147,3 +148,28 @@ def test_fashion_mnist_runs_on_a_folder_of_idx_files(tmp_path, model, parameters
     page = Path(re.search(r"Report: (.+)", done.out)[1]).read_text()
     assert f"{parameters:,} parameters" in page
     assert page.count("<figcaption>Contour map") == 2
+
+
+def test_a_spike_is_traced_to_its_image_and_a_fork_gets_past_it(data):
+    out = example("mend_a_spike").run("--data", data, "--sample", 301, "--batch-size", 8).out
+
+    assert re.search(
+        r"^Step 38: The cause is in the data\..*gradient norm: 301 ", out, re.MULTILINE
+    )
+    assert "They part at step 38, in the samples." in out
+    assert numbers_after("Accuracy of the fork", out) > numbers_after("Accuracy of the run", out)
+    assert "data:image/png" in Path(re.search("Report: (.+)", out)[1]).read_text()
+    assert is_drawn("mend_a_spike")
+
+
+def test_the_mask_of_floats_is_named_at_the_line_that_the_readme_quotes():
+    out = example("name_the_bug").run("--steps", 3).out
+
+    line = re.search(r"See (name_the_bug.py:.*)", (EXAMPLES.parent / "README.md").read_text())[1]
+    assert f"{line}\n" in out
+    assert re.findall(r"torch\.(\w+): (\d) found", out) == [("float32", "1"), ("bool", "0")]
+
+
+def test_the_gpt_cannot_see_the_future():
+    model, tokens = runpy.run_path(EXAMPLES / "muon_gpt.py")["GPT"](), torch.randint(256, (2, 9))
+    torch.testing.assert_close(model(tokens)[:, :4], model(tokens[:, :4]))

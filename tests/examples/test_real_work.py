@@ -1,13 +1,12 @@
 """The examples of real jobs at a tiny size. Each is killed, and started again."""
 
 import re
-import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support.examples import EXAMPLES, PARAGRAPHS, WORDS, example, is_drawn, numbers_after, only_run
+from support.examples import EXAMPLES, PARAGRAPHS, WORDS, is_drawn, numbers_after, only_run
 from support.jobs import assert_same_bits
 
 import thalweg as tw
@@ -140,31 +139,6 @@ def test_muon_and_adamw_are_compared_at_their_best_rates(killed_and_resumed):
         assert printed == pytest.approx([1e-2, target, steps], abs=1e-4)
     assert len(runs) == 2
     assert is_drawn("muon_gpt")
-
-
-def test_a_spike_is_traced_to_its_image_and_a_fork_gets_past_it(data):
-    out = example("mend_a_spike").run("--data", data, "--sample", 301, "--batch-size", 8).out
-
-    assert re.search(
-        r"^Step 38: The cause is in the data\..*gradient norm: 301 ", out, re.MULTILINE
-    )
-    assert "They part at step 38, in the samples." in out
-    assert numbers_after("Accuracy of the fork", out) > numbers_after("Accuracy of the run", out)
-    assert "data:image/png" in Path(re.search("Report: (.+)", out)[1]).read_text()
-    assert is_drawn("mend_a_spike")
-
-
-def test_the_mask_of_floats_is_named_at_the_line_that_the_readme_quotes():
-    out = example("name_the_bug").run("--steps", 3).out
-
-    line = re.search(r"See (name_the_bug.py:.*)", (EXAMPLES.parent / "README.md").read_text())[1]
-    assert f"{line}\n" in out
-    assert re.findall(r"torch\.(\w+): (\d) found", out) == [("float32", "1"), ("bool", "0")]
-
-
-def test_the_gpt_cannot_see_the_future():
-    model, tokens = runpy.run_path(EXAMPLES / "muon_gpt.py")["GPT"](), torch.randint(256, (2, 9))
-    torch.testing.assert_close(model(tokens)[:, :4], model(tokens[:, :4]))
 
 
 @pytest.mark.slow

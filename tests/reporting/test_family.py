@@ -5,7 +5,6 @@ import shutil
 
 import numpy as np
 import pytest
-from matplotlib import pyplot
 from support.jobs import fit, loader, samples
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -62,7 +61,6 @@ def test_a_fork_leaves_its_parents_smoothed_curve_before_the_spike_lifts_that(pa
     assert [text.get_text() for text in figure.axes[0].get_legend().get_texts()] == [
         *("parent", "fork at 70, skip_steps=[71]", "branch point", "passed over")
     ]
-    pyplot.close(figure)
 
 
 def test_a_fork_too_short_to_be_smoothed_alone_still_joins_its_parent(parent):

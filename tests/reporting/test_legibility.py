@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from matplotlib import pyplot
 from support.jobs import fit, loader, samples
 from support.watched import rewritten
 from torch import nn
@@ -68,7 +67,6 @@ def test_a_skipped_spike_shows_at_its_step_and_no_button_or_zoom_hides_the_chart
     for low, high in ((0.31, 0.38), (1e-3, 1e6)):
         ax.set_ylim(low, high)
         assert sum(low <= tick <= high for tick in ax.get_yticks()) >= 3
-    pyplot.close(ax.figure)
 
 
 def scripted(train, val):

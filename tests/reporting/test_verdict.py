@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from support.jobs import fit, loader, only_run
+from support.jobs import StopAt, fit, loader, only_run
 from torch import nn
 
 import thalweg as tw
@@ -174,15 +174,6 @@ def test_a_cause_comes_before_its_effects_and_its_layers_are_named_once():
     found = tw.findings(store(run, cause := replace(cause, layers=("0", "1"))))
     assert found == [cause]
     assert "Every layer learns" not in found.passed
-
-
-class StopAt:
-    def __init__(self, step):
-        self.step = step
-
-    def after_step(self, state):
-        if state.step == self.step:
-            state.stop()
 
 
 def signalled(number, error):

@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 from runs.test_frozen_storage import Net
 from support import frozen_job, jobs
-from support.jobs import Stop, flip_bit, loader, only_run, stop_at
+from support.jobs import Stop, Unsized, flip_bit, loader, only_run, stop_at
 from support.processes import wait_until
 from support.ranks import on_ranks
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 import thalweg as tw
 from thalweg.runs import checked_json, checksums
@@ -55,11 +55,6 @@ class Notes:
     def after_step(self, state):
         if state.step % 4 == 0:
             state.log_text("notes", f"at step {state.step}")
-
-
-class Unsized(IterableDataset):
-    def __iter__(self):
-        return zip(*jobs.samples(), strict=True)
 
 
 def fit(epochs=2, **options):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.comparing import files_in
 from support.jobs import Stop, assert_same_bits, fit, loader, only_run, samples, stop_at
 from support.processes import wait_until
 from torch import nn
@@ -36,7 +37,7 @@ fcntl.flock, socket.gethostname = flock, lambda: host
 locks._LEASE, locks._HEARTBEAT = 3.0, 0.2
 
 def hook(result):
-    if result.step == int(sys.argv[3]):
+    if result.step == int(pause):
         for found in gc.get_objects():  # or the test could stop it in the middle of a write
             if type(found) is BackgroundWriter:
                 found.wait()
@@ -101,15 +102,11 @@ def test_a_suspended_writer_whose_lease_was_taken_over_writes_nothing_more(holde
     os.kill(first.process.pid, signal.SIGSTOP)
     wait_until(lambda: only_run().status == "interrupted")
     job.run(errno.ENOSYS, "second", 0, "runs")
-
-    def content():
-        return {path: path.read_bytes() for path in Path("runs").rglob("*") if path.is_file()}
-
-    finished = content()
+    finished = files_in("runs")
     Path("go").touch()
     os.kill(first.process.pid, signal.SIGCONT)
     assert "no longer holds" in first.wait().err
-    assert content() == finished
+    assert files_in("runs") == finished
 
 
 def test_trackers_and_diagnostics_work_without_flock(monkeypatch):

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import operator
+import os
 import shutil
 import sqlite3
 import time
@@ -194,8 +195,6 @@ def test_a_harmless_edit_changes_nothing(edited, old, new):
 
 
 def test_the_first_batchs_loss_catches_what_the_fingerprint_cannot_see(monkeypatch, capsys):
-    import os
-
     def scaled(model, batch):
         return loss(model, batch)["loss"] * float(os.environ["SCALE"])
 

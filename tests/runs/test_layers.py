@@ -5,18 +5,23 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.jobs import Stop, fit, loader, loss, mlp, noisy_net, only_run, samples, stop_at
+from support.jobs import (
+    Stop,
+    Unsized,
+    fit,
+    loader,
+    loss,
+    mlp,
+    noisy_net,
+    only_run,
+    stop_at,
+)
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 import thalweg as tw
 from thalweg.runs import layer_statistics, maintenance
 from thalweg.runs.layers import LEVELS, read_layers, save_layer_stats
-
-
-class Unsized(IterableDataset):
-    def __iter__(self):
-        return zip(*samples(37), strict=True)
 
 
 def measured(tensor, gradient=None, after=None):
@@ -60,7 +65,7 @@ def test_statistics_are_those_of_a_hand_written_loop():
 @pytest.mark.parametrize("stop", [6, 44])
 def test_a_resumed_run_stores_the_same_bytes(sized, stop):
     def train(**options):
-        data = loader(37, 2) if sized else DataLoader(Unsized(), 2)
+        data = loader(37, 2) if sized else DataLoader(Unsized(37), 2)
         options |= {"histograms": 5, "checkpoint_every": 13, "snapshots": 0}
         return fit(train=data, recipe=tw.Recipe(epochs=3), **options)
 
@@ -84,7 +89,7 @@ def test_a_longer_run_stays_within_the_count():
     assert run.layers["0.bias"].steps.tolist() == [1, 14, 27, 40]
 
 
-def test_they_can_be_switched_off():
+def test_histograms_can_be_switched_off():
     run = fit(histograms=0)
     assert run.layers == {}
     assert not (run.path / "layers.safetensors").exists()
@@ -162,7 +167,7 @@ def test_common_bins_agree_with_a_histogram_of_the_values(tmp_path):
         np.testing.assert_allclose(found, expected, atol=0.01)
 
 
-def test_sparse_gradients_of_an_embedding():
+def test_an_embeddings_sparse_gradient_has_the_norm_of_the_history():
     def model():
         return nn.Embedding(3, 2, sparse=True)
 

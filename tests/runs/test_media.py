@@ -55,7 +55,7 @@ def test_every_layout_gives_the_same_pixels(tmp_path, image):
     assert np.array_equal(stored(tmp_path, image), RGB)
 
 
-def test_grey_images_masks_and_bfloat16(tmp_path):
+def test_grey_images_masks_and_bfloat16_keep_their_pixels(tmp_path):
     assert np.array_equal(stored(tmp_path, CHW[0]), RGB[..., 0])
     assert np.array_equal(stored(tmp_path, CHW[0, :3]), RGB[:3, :, 0])
     assert np.array_equal(stored(tmp_path, CHW[0] > 99), (RGB[..., 0] > 99) * 255)

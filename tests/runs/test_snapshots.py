@@ -5,8 +5,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from support.jobs import Stop, assert_same_bits, fit, loader, noisy_net, only_run, samples, stop_at
-from torch.utils.data import DataLoader, IterableDataset
+from support.jobs import (
+    Stop,
+    Unsized,
+    assert_same_bits,
+    fit,
+    loader,
+    noisy_net,
+    only_run,
+    stop_at,
+)
+from torch.utils.data import DataLoader
 
 import thalweg as tw
 from thalweg.runs import maintenance
@@ -37,18 +46,13 @@ def test_a_budget_too_small_for_a_plane_says_so():
         assert fit(snapshots=tw.Snapshots(budget="1kB")).snapshots == {}
 
 
-class Unsized(IterableDataset):
-    def __iter__(self):
-        return zip(*samples(37), strict=True)
-
-
 def test_a_run_of_unknown_length_stays_within_the_count():
-    counts, run = [], fit(train=DataLoader(Unsized(), 1), snapshots=8, root="first")
+    counts, run = [], fit(train=DataLoader(Unsized(37), 1), snapshots=8, root="first")
 
     def count(result):
         counts.append(len(list(run.path.parents[1].glob("runs/*/snapshots/step-*"))))
 
-    fit(train=DataLoader(Unsized(), 1), snapshots=8, hooks=[count])
+    fit(train=DataLoader(Unsized(37), 1), snapshots=8, hooks=[count])
     assert max(counts) == 8
     assert {0, 16, 32, 48, 64, 74} <= set(run.snapshots)
 
@@ -87,7 +91,7 @@ def test_a_later_start_with_other_settings_keeps_the_named_ones():
 def test_a_loader_without_a_length_keeps_them_too_across_a_resume():
     def train(**options):
         named = tw.Snapshots(count=4, steps=[3], epochs=[1, 2])
-        data, recipe = DataLoader(Unsized(), 3), tw.Recipe(epochs=4)
+        data, recipe = DataLoader(Unsized(37), 3), tw.Recipe(epochs=4)
         return fit(train=data, recipe=recipe, snapshots=named, checkpoint_every=5, **options)
 
     with pytest.raises(Stop):
@@ -112,7 +116,7 @@ def test_names_that_cannot_be_met_are_mentioned(capsys):
         fit(snapshots=tw.Snapshots(steps=[10, 11], epochs=[3]))
     assert len(caught) == 1
     with pytest.warns(UserWarning, match="step 99 is taken: the run ended at step 10"):
-        fit(train=DataLoader(Unsized(), 8), snapshots=tw.Snapshots(steps=[99]))
+        fit(train=DataLoader(Unsized(37), 8), snapshots=tw.Snapshots(steps=[99]))
     with pytest.raises(Stop):
         fit(root="late", snapshots=3, hooks=[stop_at(8)], checkpoint_every=7)
     with pytest.warns(UserWarning, match="step 2 is taken: the run resumes at step 7"):

@@ -20,7 +20,6 @@ parser.add_argument("machine")
 parser.add_argument("--variables", type=json.loads, default={})
 parser.add_argument("--wait-at", type=int, help="for a file `go-<machine>`")
 parser.add_argument("--options", type=json.loads, default={})
-parser.add_argument("--dropout", type=float, default=0.3)
 args = parser.parse_args()
 os.environ.update(args.variables, THALWEG_CACHE=f"disk-{args.machine}")
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -36,7 +35,7 @@ sys.addaudithook(keep_to_own_disk)
 
 
 def net():
-    hidden = nn.Linear(6, 12), nn.BatchNorm1d(12), nn.ReLU(), nn.Dropout(args.dropout)
+    hidden = nn.Linear(6, 12), nn.BatchNorm1d(12), nn.ReLU(), nn.Dropout(0.3)
     return nn.Sequential(*hidden, nn.Linear(12, 3))
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import thalweg as tw
-from support.jobs import loss, mlp, residual_net
+from support.jobs import loader, loss, mlp, residual_net
 from thalweg.boost import Boost, DimReduce, Freeze
 
 NAMES = [
@@ -54,3 +54,10 @@ def spiking(model, batch):
 
 def without_batch_norm():
     return nn.Sequential(nn.Dropout(0.2), mlp())
+
+
+def model_and_batches(feature):
+    """Return a model that suits the feature, and 16 batches for `spiking`."""
+    factors = [1.0] * 14 + [99.0 if feature == "spike guard" else 1.0, 1.0]
+    batches = [(*batch, factor) for batch, factor in zip(loader(128), factors, strict=True)]
+    return without_batch_norm if feature == "dpsgd" else residual_net, batches

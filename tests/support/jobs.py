@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import thalweg as tw
 
@@ -38,6 +38,14 @@ def samples(count=40, seed=0):
 
 def loader(count=40, batch_size=8, seed=0, **options):
     return DataLoader(TensorDataset(*samples(count, seed)), batch_size, **options)
+
+
+class Unsized(IterableDataset):
+    def __init__(self, count=40):
+        self.count = count
+
+    def __iter__(self):
+        return zip(*samples(self.count), strict=True)
 
 
 def digits():
@@ -90,6 +98,17 @@ def stop_at(step):
             raise Stop(f"at step {step}")
 
     return hook
+
+
+class StopAt:
+    """A callback that finishes the run, where the hook `stop_at` makes it fail."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def after_step(self, state):
+        if state.step == self.step:
+            state.stop()
 
 
 def only_run(root="runs"):

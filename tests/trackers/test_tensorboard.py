@@ -92,6 +92,15 @@ def test_the_event_files_hold_each_step_once_across_a_restart():
     assert [status for status in statuses if status != "running"] == ["failed", "finished"]
 
 
+def test_a_skipped_job_completes_a_mirror_that_one_of_its_starts_went_without():
+    trackers = [TensorBoard("boards")]
+    with pytest.raises(Stop):
+        fit(trackers=trackers, checkpoint_every=2, hooks=[stop_at(5)])
+    fit()
+    assert fit(trackers=trackers).steps_trained == 0
+    assert [event.step for event in board().Scalars("train/loss")] == list(range(1, 11))
+
+
 def test_throughput_and_times_follow_the_runs_own_clock():
     run = fit()
     sync(run, [TensorBoard("boards")])

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support.jobs import Stop, assert_same_bits, fit, loader, noisy_net, only_run, stop_at
+from support.jobs import Stop, StopAt, assert_same_bits, fit, loader, noisy_net, only_run, stop_at
 from torch.nn.utils import prune
 
 import thalweg as tw
@@ -33,15 +33,6 @@ class Shrink:
         self.count = state["count"]
 
 
-class StopAt:
-    def __init__(self, step):
-        self.step = step
-
-    def after_step(self, state):
-        if state.step == self.step:
-            state.stop()
-
-
 class Watcher:
     def __init__(self):
         self.calls = []
@@ -53,7 +44,7 @@ class Watcher:
         self.calls.append(("val", state.step, state.result.step, dict(state.metrics)))
 
 
-def test_they_are_called_in_order_with_the_metrics_of_the_history():
+def test_callbacks_are_called_in_order_with_the_metrics_of_the_history():
     watcher = Watcher()
     run = fit(recipe=tw.Recipe(steps=3), val=loader(), val_every=2, callbacks=[watcher])
 
@@ -64,7 +55,7 @@ def test_they_are_called_in_order_with_the_metrics_of_the_history():
         assert metrics == {name: run.history[name][step - 1] for name in names}
 
 
-def test_they_run_after_the_averages_update():
+def test_callbacks_run_after_the_averages_update():
     recipe = tw.Recipe(steps=1, ema=0.5)
     run, plain = fit(recipe=recipe, callbacks=[Shrink()]), fit(recipe=recipe)
 
@@ -160,7 +151,7 @@ class Editing:
         lambda model: prune.l1_unstructured(model[2], "weight", 0.5),
     ],
 )
-def test_one_that_replaces_a_parameter_gets_an_error_at_that_step(edit):
+def test_a_callback_that_replaces_a_parameter_gets_an_error_at_that_step(edit):
     with pytest.raises(ValueError, match=r"replaced '2\.(bias|weight)' at step 3"):
         fit(callbacks=[Editing(edit)])
 
@@ -173,7 +164,7 @@ def test_one_that_replaces_a_parameter_gets_an_error_at_that_step(edit):
         (lambda model: model.add_module("1", torch.nn.ReLU()), "The layer '1'"),
     ],
 )
-def test_a_hook_or_a_layer_that_one_adds_is_named(edit, name, capsys):
+def test_a_hook_or_a_layer_that_a_callback_adds_is_named(edit, name, capsys):
     fit(callbacks=[Editing(edit)])
     assert f"{name} changes during training, and is not stored" in capsys.readouterr().err
 
@@ -195,7 +186,7 @@ def test_the_same_object_finds_its_run_again_as_in_a_notebook():
     assert_same_bits(resumed.model, fit(callbacks=[Shrink()], root="unbroken").model)
 
 
-def test_their_random_draws_do_not_move_the_trainings_and_repeat_after_a_stop():
+def test_a_callbacks_random_draws_do_not_move_the_trainings_and_repeat_after_a_stop():
     class Drawing:
         def after_step(self, state):
             state.log_text("draw", f"{torch.rand(1).item()} {np.random.rand()}")
@@ -212,7 +203,7 @@ def test_their_random_draws_do_not_move_the_trainings_and_repeat_after_a_stop():
     assert_same_bits(unbroken.model, fit(noisy_net).model)
 
 
-def test_a_layer_that_one_has_switched_to_eval_stays_so_after_a_stop():
+def test_a_layer_that_a_callback_has_switched_to_eval_stays_so_after_a_stop():
     class FreezeNorm:
         def after_step(self, state):
             if state.step == 2:
@@ -233,7 +224,7 @@ def test_an_attribute_that_changes_without_a_state_dict_is_named(capsys):
             self.count += 1
 
     fit(callbacks=[Counting()], checkpoint_every=2)
-    assert "count" in capsys.readouterr().err
+    assert "count changes during training" in capsys.readouterr().err
 
 
 def test_an_error_names_the_callback_and_the_step_and_loses_no_checkpoint():
@@ -250,7 +241,7 @@ def test_an_error_names_the_callback_and_the_step_and_loses_no_checkpoint():
 
 
 @pytest.mark.slow
-def test_they_reach_the_processes_of_other_devices():
+def test_callbacks_reach_the_processes_of_other_devices():
     callback = Shrink()
     run = fit(callbacks=[callback, StopAt(4)], devices=2)
 
@@ -284,7 +275,7 @@ class WithTwoArguments:
         ([Shrink(count=object())], r"callbacks\[0\]\.state_dict\(\)"),
     ],
 )
-def test_one_that_would_not_be_called_or_stored_is_refused(callbacks, message, tmp_path):
+def test_a_callback_that_would_not_be_called_or_stored_is_refused(callbacks, message, tmp_path):
     with pytest.raises(TypeError, match=message):
         fit(callbacks=callbacks)
     assert not any(tmp_path.glob("runs/*"))

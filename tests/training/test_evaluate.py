@@ -62,7 +62,7 @@ def test_persistent_workers_end_with_the_call_even_while_its_error_is_held(measu
     assert {*multiprocessing.active_children()} <= before
 
 
-def test_a_loss_by_name():
+def test_a_loss_by_name_leaves_ignored_labels_out_of_its_mean():
     model, (x, y) = mlp(), samples()
     y[:7] = -100
     means = tw.evaluate(
@@ -123,12 +123,12 @@ def test_a_hugging_face_model_is_weighted_by_the_labels_that_it_scores():
         ((mlp(), lambda m, b: 1, [object()]), ValueError, "how many samples"),
     ],
 )
-def test_bad_input(arguments, error, message):
+def test_bad_input_is_refused(arguments, error, message):
     with pytest.raises(error, match=message):
         tw.evaluate(*arguments)
 
 
-def test_an_unknown_mode():
+def test_an_unknown_mode_gets_the_nearest():
     with pytest.raises(ValueError, match="Did you mean 'validate'"):
         tw.evaluate(mlp(), loss, loader(), mode="valid")
 

@@ -360,7 +360,6 @@ def per_sample(model, batch):
         ({"devices": ["cuda:99"]}, ValueError, "no device 'cuda:99' here.*'cpu'"),
         ({"devices": ["cpu", "cuda:7"]}, ValueError, "no device .cuda:7. here. Choose from"),
         ({"devices": 10**12}, ValueError, "devices must be at most 1024"),
-        ({"trackers": ["mlflow"]}, TypeError, "trackers"),
         ({"resume": "mlp-1"}, ValueError, "no run 'mlp-1' to resume"),
         ({"resume": 1}, TypeError, "resume must be True, False, or a run"),
         ({"root": f"{__file__}/runs"}, OSError, "Cannot write runs to .*test_fit.py/runs.*root="),

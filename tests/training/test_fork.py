@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support import frozen_job
+from support.comparing import assert_same_history, files_in
 from support.jobs import (
     Stop,
     assert_same_bits,
@@ -35,7 +36,7 @@ LOWER = replace(RECIPE, lr=0.01)
 def assert_same_run(first, second):
     assert_same_bits(first.model, second.model)
     assert_same_bits(first.ema, second.ema)
-    np.testing.assert_equal(*(run.history | {"seconds": 0} for run in (first, second)))
+    assert_same_history(first, second)
 
 
 def by_hand(optimizer_at):
@@ -61,13 +62,13 @@ def plain(**settings):
 def test_an_unchanged_fork_ends_with_its_parents_bits_and_history(step, val_every):
     job = {"model": noisy_net, "recipe": RECIPE, "val": loader(seed=1), "val_every": val_every}
     parent = fit(**job)
-    before = {path: path.read_bytes() for path in parent.path.rglob("*") if path.is_file()}
+    before = files_in(parent.path)
     fork = fit(**job, fork=(parent, step))
 
     assert (fork.parent, parent.parent, fork.steps_trained) == ((parent.id, step), None, 18 - step)
     assert_same_run(fork, parent)
     assert fork.snapshots.keys() == parent.snapshots.keys()
-    assert before == {path: path.read_bytes() for path in parent.path.rglob("*") if path.is_file()}
+    assert before == files_in(parent.path)
     assert {path.name for path in Path("runs").iterdir()} == {parent.id, fork.id}
     assert damage(fork.path) == []
 

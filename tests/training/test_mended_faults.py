@@ -83,7 +83,7 @@ def test_a_job_that_has_the_releases_bits_has_none(name):
     assert faults_of(JOBS[name]) == []
 
 
-def test_nor_on_two_ranks_of_which_one_asks():
+def test_jobs_on_two_ranks_that_have_the_releases_bits_have_none():
     names = [name for name, job in JOBS.items() if job.world_size == 2]
 
     def ask():
@@ -135,7 +135,7 @@ def test_harmless_oddities_have_none(make):
         (linear, unusual.two_rates, "optimizer's own groups"),
     ],
 )
-def test_faults_of_the_optimizer(make, optimizer, part):
+def test_a_fault_of_the_optimizer_is_named(make, optimizer, part):
     if callable(optimizer):
         tw.optim.register("rates of its own", optimizer)
         optimizer = "rates of its own"
@@ -176,11 +176,11 @@ def test_attributes_are_lost_only_by_a_run_that_has_resumed():
 
 @pytest.mark.filterwarnings("ignore:.*(quant|reduce_range)")
 @pytest.mark.parametrize("make", [unusual.Registering, unusual.RegisteringCache, unusual.quantized])
-def test_a_buffer_that_the_first_pass_makes(make):
+def test_a_buffer_that_the_first_pass_makes_is_named(make):
     assert_names(faults(make), "trial pass", "skipped step")
 
 
-def test_what_only_validation_changes():
+def test_what_only_validation_changes_is_named():
     class Remembering(unusual.Layer):
         shift = 0.0
 
@@ -191,7 +191,7 @@ def test_what_only_validation_changes():
     assert_names(faults(Remembering, val=sequences()), "and validation had changed (model.shift)")
 
 
-def test_the_frozen_model_that_peft_wraps():
+def test_the_frozen_model_that_peft_wraps_is_named():
     def wrapped():
         def forward(self, x):
             return self.prompt(self.base_model(x))

@@ -1,8 +1,8 @@
 """Each feature of real jobs against a loop in plain PyTorch, in each way of running it."""
 
-import numpy as np
 import pytest
 import torch
+from support.comparing import assert_same_history
 from support.jobs import Stop, assert_same_bits, stop_at
 from support.ranks import on_ranks
 from support.real_jobs import BATCH, CASES, STEPS, train_loader
@@ -65,7 +65,7 @@ def test_a_stopped_run_ends_with_the_same_bits_and_is_then_skipped(name):
     for run in (resumed, skipped):
         assert_same_bits(run.model, unbroken.model)
         assert_same_bits(run.ema, unbroken.ema)
-    np.testing.assert_equal(*(run.history | {"seconds": 0} for run in (resumed, unbroken)))
+    assert_same_history(resumed, unbroken)
 
 
 @each_case

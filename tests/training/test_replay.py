@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 from support import incidents
-from support.features import FEATURES, NAMES, spiking, without_batch_norm
+from support.comparing import files_in
+from support.features import FEATURES, NAMES, model_and_batches, spiking
 from support.jobs import (
     Stop,
     assert_same_bits,
@@ -67,32 +68,27 @@ def assert_as_seen(made, seen):
     assert_same_bits(made.model.state_dict(), weights)
 
 
-def files_of(run):
-    return {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("workers", "accumulate"), [(0, 1), (2, 1), (0, 4)])
 def test_each_step_has_its_weights_batches_and_samples(workers, accumulate):
     train = DataLoader(Augmented(), 8, shuffle=True, num_workers=workers)
     recipe = tw.Recipe(steps=14, accumulate=accumulate, ema=0.9)
     run, seen = watched(noisy_net, first_two, train, recipe)
-    before = files_of(run)
+    before = files_in(run.path)
 
     for step in (1, 6, 7, 14) if workers else seen:
         made = tw.replay(run, noisy_net, first_two, train, step=step)
         assert_as_seen(made, seen)
         assert made.samples == torch.cat([batch[2] for batch in made.batches]).tolist()
         assert len(made.samples) == made.result.weight
-    assert files_of(run) == before
+    assert files_in(run.path) == before
 
 
 @pytest.mark.many_cases
 @pytest.mark.parametrize("feature", [name for name in FEATURES if name not in NAMES])
 def test_a_feature_with_state_replays(feature):
-    factors = [1.0] * 14 + [99.0 if feature == "spike guard" else 1.0, 1.0]
-    batches = [(*batch, factor) for batch, factor in zip(loader(128), factors, strict=True)]
-    job = without_batch_norm if feature == "dpsgd" else residual_net, spiking
+    model, batches = model_and_batches(feature)
+    job = model, spiking
     train, recipe = DataLoader(batches, None), tw.Recipe(steps=38, **FEATURES[feature])
     run, seen = watched(*job, train, recipe, val=batches[:2], snapshots=0)
 
@@ -255,7 +251,7 @@ def test_a_run_that_has_failed_replays_beyond_its_last_checkpoint():
 
 
 LIVE = """
-import time, torch, thalweg as tw
+import thalweg as tw
 from support.jobs import fit, loader
 fit(train=loader(), recipe=tw.Recipe(steps=10**6, lr=0.05), checkpoint_every=2)
 """

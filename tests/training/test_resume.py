@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from support.comparing import files_in
 from support.jobs import (
     Stop,
     assert_same_bits,
@@ -241,10 +242,10 @@ def test_without_a_good_checkpoint_nothing_is_deleted():
         fit(checkpoint_every=2, hooks=[stop_at(7)])
     for path in only_run().path.glob("checkpoints/*/model.safetensors"):
         flip_bit(path)
-    before = {path: path.read_bytes() for path in Path("runs").rglob("*.*") if path.is_file()}
+    before = files_in("runs")
     with pytest.raises(ValueError, match="No checkpoint is usable"):
         fit()
-    assert {path: path.read_bytes() for path in before} == before
+    assert files_in("runs") == before
 
 
 def test_damaged_final_weights_are_made_again_from_the_last_checkpoint():

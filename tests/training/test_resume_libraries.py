@@ -121,7 +121,6 @@ def test_the_script_goes_on_exactly_and_is_then_skipped(script, source, number):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:This DataLoader will create")
 @pytest.mark.parametrize("step", [2, 3, 8, 9, 10])
 def test_a_shuffled_stream_in_workers_resumes_at_the_edges_of_an_epoch(step):
     x, y = samples(64)

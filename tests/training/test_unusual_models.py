@@ -76,7 +76,7 @@ def test_a_model_trains_as_by_hand_and_resumes(make, capsys):
 
 
 @pytest.mark.parametrize("make", [Sliced, Unfreezing])
-def test_adamw_too(make):
+def test_sliced_and_unfrozen_weights_train_as_by_hand_under_adamw_and_resume(make):
     model = fit(make, optimizer="adamw").model
     assert_close(model, by_hand(make, optimizer=torch.optim.AdamW))
     assert_same_bits(resumed(make, optimizer="adamw"), model)

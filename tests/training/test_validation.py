@@ -5,6 +5,7 @@ import pytest
 import torch
 from support.jobs import (
     Stop,
+    Unsized,
     assert_same_bits,
     fit,
     loader,
@@ -15,7 +16,7 @@ from support.jobs import (
     samples,
     stop_at,
 )
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 import thalweg as tw
 
@@ -130,13 +131,9 @@ def test_validation_that_cannot_work_is_refused_before_a_run_is_made(options, me
 
 
 def test_a_stream_is_not_read_for_validation_in_the_middle_of_its_epoch():
-    class Stream(IterableDataset):
-        def __iter__(self):
-            return zip(*samples(), strict=True)
-
-    train = DataLoader(Stream(), 8)
+    train = DataLoader(Unsized(), 8)
     with pytest.raises(ValueError, match="a dataset object of its own"):
         fit(mlp, loss, train, val=train, val_every=2)
-    run = fit(mlp, loss, train, val=DataLoader(Stream(), 8), val_every=4)
+    run = fit(mlp, loss, train, val=DataLoader(Unsized(), 8), val_every=4)
     assert validated_steps(run) == [4, 8, 10]
     assert torch.equal(run.model[0].weight, fit(train=loader()).model[0].weight)

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
+from support.comparing import files_in
 from support.jobs import (
     Stop,
     assert_same_bits,
@@ -89,12 +90,12 @@ def test_code_that_makes_the_same_steps_continues_the_run(recipe, capsys):
 def test_code_that_changes_any_kept_step_gets_a_run_of_its_own(step, capsys):
     interrupt()
     old = only_run().path
-    before = {path: path.read_bytes() for path in old.rglob("*") if path.is_file()}
+    before = files_in(old)
     run = train(doubled_at(step))
     assert f"in loss, and step {step} comes out otherwise" in capsys.readouterr().err
     assert run.steps_trained == 12
     assert_equals_an_unbroken_run(run, doubled_at(step))
-    assert {path: path.read_bytes() for path in old.rglob("*") if path.is_file()} == before
+    assert files_in(old) == before
 
 
 def test_code_that_changes_only_steps_to_come_continues_the_run():

@@ -3,10 +3,10 @@
 import os
 import shutil
 from contextlib import nullcontext
-from pathlib import Path
 
 import numpy as np
 import pytest
+from support.comparing import files_in
 from support.jobs import Stop, assert_same_bits, fit, loader, loss, noisy_net, only_run, stop_at
 
 import thalweg as tw
@@ -72,10 +72,10 @@ def test_training_longer_equals_one_long_run(unit, short, long):
 )
 def test_a_job_that_cannot_go_on_from_the_run_leaves_it_untouched(recipe, message):
     run = fit()
-    before = {path: path.read_bytes() for path in Path("runs").rglob("*.*") if path.is_file()}
+    before = files_in("runs")
     with pytest.raises(ValueError, match=message):
         fit(recipe=recipe, resume=run)
-    assert {path: path.read_bytes() for path in before} == before
+    assert files_in("runs") == before
 
 
 def test_a_run_without_its_checkpoints_is_not_trained_again_in_silence():

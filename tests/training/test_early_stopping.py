@@ -1,3 +1,5 @@
+"""Early stopping, and keeping the best weights."""
+
 import math
 
 import pytest
@@ -38,7 +40,7 @@ def scripted(scores, **settings):
         ([1, 2, math.nan, 3], {"mode": "max", "patience": 1}, 3),
     ],
 )
-def test_early_stopping(scores, settings, steps):
+def test_early_stopping_ends_the_run_when_patience_runs_out(scores, settings, steps):
     stopping = tw.EarlyStopping("val/score", **settings)
     first, again = (scripted(scores, early_stopping=stopping) for _ in range(2))
     assert (first.status, first.steps_trained, again.steps_trained) == ("finished", steps, 0)
@@ -59,6 +61,6 @@ def test_val_counts_in_the_identity_when_it_steers(capsys):
     assert " in val." in capsys.readouterr().err
 
 
-def test_an_engine_does_not_ignore_them():
+def test_an_engine_refuses_early_stopping():
     with pytest.raises(ValueError, match=r"Use tw\.fit"):
         tw.Engine(mlp, loss, tw.Recipe(steps=1, early_stopping=True))
