@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import select
 import shutil
 import signal
@@ -242,16 +243,16 @@ def test_answers_that_are_lost_repeat_neither_the_run_nor_its_values(relay):
 @pytest.mark.slow
 def test_what_an_outage_kept_back_is_sent_later(relay, capfd):
     tracker = patient(f"http://ada:hunter2@{relay.address}", "outage")
-    relay.down, said = True, []
+    relay.down = True
 
     def wait_for_the_notice(result):
-        wait_until(lambda: said.append(capfd.readouterr().err) or "goes on" in "".join(said))
+        # Reads the file behind `capfd`. Holding that would lead `fit` through all of pytest.
+        wait_until(lambda: b"goes on" in os.pread(2, 10**6, 0))
 
-    wait_for_the_notice.__fingerprint__ = "waits"  # or `capfd` leads `fit` through all of pytest
     with pytest.warns(UserWarning, match="Cannot send to MLflow.*thalweg sync .*runs/") as caught:
         run = fit(trackers=[tracker], hooks=[wait_for_the_notice])
     assert run.status == "finished"
-    assert "hunter2" not in "".join([*said, str(caught[0].message)])
+    assert "hunter2" not in capfd.readouterr().err + str(caught[0].message)
 
     relay.down = False
     catch_up(run.path, [tracker])
