@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import sys
 
@@ -18,6 +19,13 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 # The suite runs on two workers, and bits are compared between processes.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# The default before Python 3.14. Workers that start otherwise cannot import a test's own classes.
+multiprocessing.set_start_method("fork", force=True)
+
+# These import PyTorch Geometric, which needs TorchScript.
+collect_ignore = (
+    [] if hasattr(torch.jit, "script") else ["data/test_geometric.py", "support/graphs.py"]
+)
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -87,12 +95,16 @@ def device(request):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    """The lowest version of torch that `make matrix` installs cannot shard."""
+    """Of the versions in `make matrix`, the lowest cannot shard, and the newest cannot script."""
     try:
         return (yield)
     except (AssertionError, ValueError) as error:
         if torch.__version__ < "2.13" and "shard=True needs a newer torch" in str(error):
             pytest.skip("needs a torch that can shard")
+        raise
+    except AttributeError as error:
+        if error.obj is torch.jit and error.name in ("script", "trace"):
+            pytest.skip("needs TorchScript, as PyTorch Geometric does too")
         raise
 
 

@@ -476,7 +476,9 @@ def test_a_fit_hashes_large_data_once_though_val_shares_it(monkeypatch, zeros):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("capture", [torch.fx.symbolic_trace, torch.jit.script])
+@pytest.mark.parametrize(
+    "capture", [torch.fx.symbolic_trace, lambda m: torch.jit.script(m)], ids=["fx", "script"]
+)
 def test_code_that_a_model_holds_as_data_counts(capture):
     def captured(kind):
         return lambda: capture(kind(6, 3))

@@ -180,6 +180,15 @@ def is_validation(function: object) -> bool:
     return function is getattr(torch, "_is_all_true", False)
 
 
+def is_in_custom_function() -> bool:
+    """Tell whether an `autograd.Function` is running, as in a reentrant checkpoint. Else False.
+
+    Unlike `no_grad`, its `forward` also switches forward-mode differentiation off.
+    """
+    is_forward_mode_on = getattr(torch._C, "_is_fwd_grad_enabled", lambda: True)()
+    return not (is_forward_mode_on or torch.is_inference_mode_enabled())
+
+
 def write_count(tensor: Tensor) -> int:
     """Count the in-place writes to a tensor. The fallback reports a write at every call."""
     count = getattr(tensor, "_version", None)

@@ -33,6 +33,8 @@ def dissect(value: Any) -> tuple[str, Parts] | None:
         return _scripted(module)
     if isinstance(value, functools.singledispatchmethod):
         return "dispatching method", [("dispatcher", value.dispatcher)]
+    if type(value).__module__ == "functools" and (held := _bound_dispatcher(value)):
+        return "bound dispatching method", [("method", held)]
     if isinstance(value, torch.library.CustomOpDef):  # type: ignore[attr-defined]
         return f"operator {value!r}", [("kernel", f) for f in _functions_in(vars(value).values())]
     if isinstance(value, np.ufunc) and (inner := _functions_in(gc.get_referents(value), depth=0)):
@@ -52,6 +54,13 @@ def missed_in(value: Any) -> Parts:
     if isinstance(value, functools.partial) and "__wrapped__" in vars(value):
         return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
     return ()
+
+
+def _bound_dispatcher(value: Any) -> list[Any]:
+    """Return what a bound `singledispatchmethod` holds. Before Python 3.14 that is a closure."""
+    held = [*getattr(value, "__dict__", {}).values()]
+    has_dispatcher = any(isinstance(one, functools.singledispatchmethod) for one in held)
+    return [one for one in held if not isinstance(one, FunctionType)] if has_dispatcher else []
 
 
 def _is_users(value: Any) -> bool:

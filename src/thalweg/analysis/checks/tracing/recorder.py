@@ -18,10 +18,8 @@ from thalweg.core import models
 from thalweg.core.batches import clone, map_leaves, tensors, to_device
 from thalweg.core.fingerprint.origin import is_library_file
 from thalweg.core.seeding import torch_state
-from thalweg.core.torch_compat import write_count
+from thalweg.core.torch_compat import is_in_custom_function, write_count
 from thalweg.engine.strategies.single import parameters_behind
-
-_APPLY = torch.autograd.Function.apply.__code__
 
 
 def record(
@@ -126,7 +124,7 @@ class _Recorder(TorchFunctionMode):
             draws="generator" in kwargs or not all(streams[k].equal(now[k]) for k in now),
             cuts_gradient=any(t.requires_grad for t in operands)
             and not any(t.requires_grad for t in outputs),
-            is_under_no_grad=not (torch.is_grad_enabled() or self._is_in_custom_function()),
+            is_under_no_grad=not (torch.is_grad_enabled() or is_in_custom_function()),
         )
         self._link(call, outputs)
         if is_entry:
@@ -158,10 +156,6 @@ class _Recorder(TorchFunctionMode):
             and not any(value.dtype.is_floating_point for value in of_batch)
             and any(v.is_data and v.places & self._by and v.dtype != torch.bool for v in of_batch)
         )
-
-    def _is_in_custom_function(self) -> bool:
-        """Tell whether autograd is only off for a `Function`, as in a reentrant checkpoint."""
-        return any(frame.f_code is _APPLY for frame in self._frames())
 
     def _frames(self) -> Iterator[FrameType]:
         """Yield the stack frames of the pass, the innermost first."""
