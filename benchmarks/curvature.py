@@ -6,12 +6,10 @@ memory   Peak resident memory, each call in a fresh process, beside what the cal
 """
 
 import argparse
-import multiprocessing
 import re
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -19,6 +17,7 @@ from unittest import mock
 
 import torch
 from gpu_models import LSTM, Job, ViT, cross_entropy, gpt, mlp, resnet
+from measuring import in_a_fresh_process, row
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.data import DataLoader
 
@@ -159,11 +158,6 @@ def peak_of(name, args, path, rows):
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def in_a_fresh_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def memory_table(args):
     groups = {
         "A forward pass": ["PCA plane", "PCA plane by `diagnose`"],
@@ -179,10 +173,6 @@ def memory_table(args):
             for name in calls:
                 peak = in_a_fresh_process(peak_of, name, args, path, rows)
                 row(name, f"{peak / 1e6:,.0f} MB", f"{peak / least:.2f}")
-
-
-def row(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 if __name__ == "__main__":

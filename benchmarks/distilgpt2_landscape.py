@@ -4,13 +4,12 @@ Training and drawing each have a process of their own, so that the peak memory i
 """
 
 import argparse
-import multiprocessing
-import resource
-import sys
 import tempfile
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
+
+from measuring import in_a_fresh_process, peak_memory
 
 MODEL = "distilbert/distilgpt2"
 TOKENS = 32
@@ -71,19 +70,6 @@ def draw(args, folder):
     print(f"Loss at the centre: {plane.centre_loss:.6f}; by from_pretrained: {expected:.6f}")
     if args.out:
         plane.plot().savefig(args.out)
-
-
-def peak_memory():
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-def in_a_fresh_process(function, *arguments):
-    process = multiprocessing.get_context("spawn").Process(target=function, args=arguments)
-    process.start()
-    process.join()
-    if process.exitcode:
-        sys.exit(f"{function.__name__} ended with the status {process.exitcode}.")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ import argparse
 import copy
 import logging
 import os
-import resource
 import sys
 import tempfile
 import time
@@ -27,6 +26,7 @@ from typing import Any
 import numpy as np
 import torch
 from gpu_models import Batch, Job, cross_entropy, jobs_for, repeated
+from measuring import peak_memory, row
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.data import DataLoader
@@ -50,10 +50,6 @@ def now(device: torch.device) -> float:
 def timed(device: torch.device, work: Callable[..., Any], *args: Any, **options: Any) -> Any:
     start = now(device)
     return work(*args, **options), now(device) - start
-
-
-def row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 def table(title: str, *columns: str) -> None:
@@ -293,7 +289,7 @@ def large(name: str, device: torch.device) -> None:
 
     gaps = np.diff([start, *(times[index] for index in range(job.steps)), end])
     seconds = gaps[0], np.median(gaps[1:-1]), gaps[1:-1].max(), gaps[-1], end - start
-    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    host = peak_memory()
     sizes = host, torch.cuda.max_memory_allocated(device) if on_cuda else 0, disk
     row(name, *(f"{value:.2f} s" for value in seconds), *(f"{n / 1e9:.1f} GB" for n in sizes))
 

@@ -14,7 +14,6 @@ import copy
 import statistics
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
@@ -22,6 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from measuring import timed
 from torch import nn
 from torch.utils.data import DataLoader
 from trainers import Transformer
@@ -58,12 +58,6 @@ class Repeat(NamedTuple):
     plane: tw.Landscape
     errors: np.ndarray
     without_shortcuts: float | None = None
-
-
-def timed(function, *args, **kwargs):
-    start = time.perf_counter()
-    result = function(*args, **kwargs)
-    return time.perf_counter() - start, result
 
 
 @torch.no_grad()

@@ -6,7 +6,6 @@ median of three rounds through all the cases, or through those whose titles cont
 
 import io
 import multiprocessing
-import resource
 import shutil
 import sys
 import tempfile
@@ -19,6 +18,7 @@ from statistics import median
 from typing import Any
 
 import torch
+from measuring import peak_memory, timed
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 from trainers import MODELS, loss, plain, thalweg
@@ -39,12 +39,6 @@ def small() -> nn.Module:
 def noise(samples: int, *shape: int, batch_size: int = 128) -> DataLoader[Any]:
     inputs = torch.randn(samples, *shape, generator=torch.Generator().manual_seed(0))
     return DataLoader(TensorDataset(inputs, torch.arange(samples) % 10), batch_size, True)
-
-
-def timed(function: Callable[..., object], *args: Any, **kwargs: Any) -> float:
-    start = time.perf_counter()
-    function(*args, **kwargs)
-    return time.perf_counter() - start
 
 
 def pause(step: int) -> float:
@@ -73,7 +67,7 @@ def torch_save() -> float:
     loss(model, next(iter(noise(2, WIDTH)))).backward()
     optimizer.step()
     state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-    return timed(torch.save, state, "checkpoint.pt")
+    return timed(torch.save, state, "checkpoint.pt")[0]
 
 
 class Slow(Dataset[tuple[Tensor, int]]):
@@ -99,7 +93,7 @@ def resume(step: int) -> float:
             tw.fit(small, loss, train, tw.Recipe(epochs=1), checkpoint_every=step, hooks=[stop])
 
     attempt()
-    return timed(attempt)
+    return timed(attempt)[0]
 
 
 def grown(steps: int = 1000, samples: int = 500_000, snapshots: int = 40, runs: int = 0) -> float:
@@ -108,7 +102,7 @@ def grown(steps: int = 1000, samples: int = 500_000, snapshots: int = 40, runs: 
         other = tw.fit(small, loss, noise(8, 8), tw.Recipe(steps=1), snapshots=0).path
         for number in range(runs - 1):
             shutil.copytree(other, other.with_name(f"other-{number}"))
-    return timed(tw.fit, small, loss, train, tw.Recipe(steps=steps), snapshots=snapshots)
+    return timed(tw.fit, small, loss, train, tw.Recipe(steps=steps), snapshots=snapshots)[0]
 
 
 def bare(net: Callable[[], nn.Module], train: DataLoader[Any], epochs: int) -> None:
@@ -119,15 +113,15 @@ def bare(net: Callable[[], nn.Module], train: DataLoader[Any], epochs: int) -> N
 
 def whole_job(trainer: Callable[..., None], name: str, steps: int = 6) -> float:
     if name == "large":
-        return timed(trainer, large, noise(2 * steps, WIDTH, batch_size=2), 1)
-    return timed(trainer, MODELS[name], noise(6000, 1, 28, 28), 1)
+        return timed(trainer, large, noise(2 * steps, WIDTH, batch_size=2), 1)[0]
+    return timed(trainer, MODELS[name], noise(6000, 1, 28, 28), 1)[0]
 
 
 def _measured(function: Callable[[], float]) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder, chdir(folder), redirect_stderr(io.StringIO()):
         tw.fit(small, loss, noise(8, 8), tw.Recipe(steps=1), root="warm-up")
         result = function()
-    return result, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+    return result, peak_memory() / 1e6
 
 
 CASES: dict[str, Callable[[], float]] = {

@@ -9,7 +9,6 @@ range. It takes about twenty-five minutes on two cores.
 import argparse
 import io
 import tempfile
-import time
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stderr
 from functools import partial
@@ -17,6 +16,7 @@ from statistics import median
 from typing import Any
 
 import torch
+from measuring import timed
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from trainers import (
@@ -38,9 +38,7 @@ Job = tuple[Factory, DataLoader[Any], int]
 
 def seconds(trainer: Trainer, *job: Any) -> float:
     with redirect_stderr(io.StringIO()):
-        start = time.perf_counter()
-        trainer(*job)
-        return time.perf_counter() - start
+        return timed(trainer, *job)[0]
 
 
 def row(title: str, job: Job, base: Trainer, others: Mapping[str, Trainer], rounds: int) -> None:

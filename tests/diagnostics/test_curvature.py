@@ -538,7 +538,7 @@ def through(function):
         (through(Once.apply), "once_differentiable"),
         (through(Cut.apply), "not symmetric"),
         (through(lambda h: checkpoint(torch.sin, h, use_reentrant=True)), "use_reentrant"),
-        (through(lambda h: torch.cdist(h, torch.eye(12), p=1)), "_cdist_backward"),
+        (through(lambda h: F.embedding_bag(torch.arange(len(h))[:, None], h)), "_embedding_bag"),
         (through(lambda h: h * math.nan), "is nan on batch 0"),
         (through(lambda h: (h - h.detach()).abs() ** 1.5), "second derivative is not"),
         (lambda model, batch: 1.0, "no gradient"),

@@ -104,6 +104,7 @@ JOBS = {
     "a tokenizer and its collator": (TOKENIZED, signal.SIGKILL),
     "a matrix that sorts itself": (SPARSE, signal.SIGKILL),
     "generators in spawned workers": (SPAWNED, signal.SIGKILL),
+    "generators under a fork server": (SPAWNED.replace('"spawn"', '"forkserver"'), signal.SIGKILL),
 }
 
 
