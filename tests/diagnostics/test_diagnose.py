@@ -97,11 +97,11 @@ def test_an_index_from_a_later_release_is_not_overwritten(measured):
 
 
 def test_a_part_that_does_not_apply_leaves_a_note_and_the_rest_goes_on(capsys):
-    def kinked(model, batch):
-        return torch.cdist(model(batch[0]), torch.eye(3), p=1).mean()
+    def hinge(model, batch):
+        return torch.nn.functional.multi_margin_loss(model(batch[0]), batch[1])
 
     run = fit(snapshots=0)
-    found = tw.diagnose(run, kinked, loader(), size=3, parts=["pca", "line", "spectrum", "random"])
+    found = tw.diagnose(run, hinge, loader(), size=3, parts=["pca", "line", "spectrum", "random"])
     notes = DiagnosticsStore(run.path).notes()
     assert list(found) == ["random"]
     assert "at least 3 snapshots" in notes["landscape", "pca"]

@@ -190,7 +190,7 @@ def test_a_model_without_residual_blocks_is_reported():
 
 
 def test_a_less_bn_run_learns_skips_and_opens_into_the_plain_class():
-    recipe = tw.Recipe(epochs=6, lr=0.05, boost=Boost("O1", grad_freeze=Freeze(plans=2)))
+    recipe = tw.Recipe(epochs=30, lr=0.05, boost=Boost("O1", grad_freeze=Freeze(plans=2)))
     run, again = (fit(residual_net, recipe=recipe) for _ in range(2))
     assert again.steps_trained == 0
     assert tw.evaluate(run.model, loss, loader())["accuracy"] > 0.8

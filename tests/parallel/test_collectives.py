@@ -151,6 +151,7 @@ def trained(case, *, by_torch):
     return model.state_dict(), searches[1::2]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="DDP always searches there")
 def test_ddp_searches_only_once_a_parameter_is_unused_and_has_the_bits_of_always_searching():
     def compare():
         searches = {}

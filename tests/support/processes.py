@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -27,6 +28,10 @@ class Ended:
     code: int
     out: str
     err: str
+
+    def __post_init__(self):
+        # Torch 2.10 prints this for each process group.
+        self.out = re.sub(r"\[Gloo\] Rank \d+ is connected .*\n", "", self.out)
 
 
 class Started:
