@@ -90,7 +90,7 @@ def fit(
     progress: bool = True,
     hang_timeout: str | None = None,
 ) -> Run:
-    """Train a model, once.
+    """Train a model, or resume or load the job's run.
 
     The same job started again continues from its newest checkpoint and ends with the same bits.
     If it is finished, its weights are loaded and nothing is trained. Ctrl-C and SIGTERM save the
