@@ -17,7 +17,7 @@ from thalweg.runs.trackers.custom import Custom
 from thalweg.runs.trackers.protocol import Point, RunInfo
 
 # As in pyproject.toml.
-_EXTRAS = {"mlflow": "mlflow>=3", "tensorboard": "tensorboard>=2.18", "wandb": "wandb>=0.19"}
+_EXTRAS = {"mlflow": "mlflow>=3.9", "tensorboard": "tensorboard>=2.18", "wandb": "wandb>=0.19"}
 _EXTRAS |= {"sagemaker_mlflow": "sagemaker-mlflow"}
 _LONGEST_PROJECT = 128
 _NOT_IN_PROJECT = "/\\#?%:"
