@@ -1,5 +1,6 @@
 """A small job on AnnData files that stay on the disk."""
 
+from importlib.metadata import version
 from pathlib import Path
 
 import anndata
@@ -15,7 +16,7 @@ from torch.utils import data
 COUNT = 24
 
 # anndata 0.12.6 reads backed sparse rows through a method that SciPy 1.17 has made a function.
-if not hasattr(BackedSparseMatrix, "_validate_indices"):
+if version("anndata") == "0.12.6" and not hasattr(BackedSparseMatrix, "_validate_indices"):
     from scipy.sparse._index import _validate_indices
 
     BackedSparseMatrix._validate_indices = lambda m, key: _validate_indices(key, m.shape, m.format)

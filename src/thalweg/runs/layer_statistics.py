@@ -101,7 +101,7 @@ def _describe(values: NDArray[np.float32], lengths: NDArray[Any]) -> tuple[NDArr
     """Of each sample: how many are zero, how many finite, the quantiles and the histogram."""
     # The NaN at the end stands for the quantiles of a sample that has none.
     values = np.append(np.where(np.isfinite(values), values, np.inf), np.float32(np.nan))
-    starts = np.append(0, lengths.cumsum())
+    starts = np.cumsum([0, *lengths])
     parts = [values[start:end] for start, end in pairwise(starts.tolist())]
     for part in parts:
         part.sort()  # in place, so that the finite ones lead

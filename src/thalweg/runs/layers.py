@@ -73,7 +73,7 @@ class Distributions:
 
         shares, edges = np.full((len(self.counts), bins), np.nan), self.edges
         for row in present:
-            below = np.append(0, self.counts[row].cumsum()) / self.counts[row].sum()
+            below = np.r_[0.0, self.counts[row].cumsum()] / self.counts[row].sum()
             inside = np.interp(common[1:-1], edges[row], below)
             shares[row] = np.diff(inside, prepend=0, append=1)
         return common, shares

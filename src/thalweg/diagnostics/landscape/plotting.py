@@ -154,8 +154,9 @@ def _figure_and_axes(ax: Axes | None, *, surface: bool) -> tuple[Figure, Any]:
     from matplotlib import pyplot
 
     if ax is None:
-        kind = {"projection": "3d"} if surface else {}
-        _, ax = pyplot.subplots(layout="constrained", subplot_kw=kind)
+        # Matplotlib 3.9 lays out a z axis before projecting it, and may find no room for it.
+        figure = pyplot.figure(layout="none" if surface else "constrained")
+        ax = figure.add_axes((0, 0.05, 1, 0.92), projection="3d") if surface else figure.subplots()
     elif (ax.name == "3d") != surface:
         raise ValueError(
             "surface=True goes with an ax that has projection='3d', and only with one."
