@@ -105,13 +105,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if _is_read_only_hdf5(value):  # its own method only refuses
             name = None if type(value).__name__ == "File" else value.name
             return _open_hdf5, (Path(value.file.filename).absolute(), value.file.swmr_mode, name)
-        return _with_shared_placement(value) or super().reducer_override(value)
+        return _with_shared_parts(value) or super().reducer_override(value)
 
 
-def _with_shared_placement(value: Any) -> tuple[Any, ...] | None:
-    """Reduce a block of a DataFrame with its placement, which other frames may share.
+def _with_shared_parts(value: Any) -> tuple[Any, ...] | None:
+    """Reduce a DataFrame's block with its placement, and its index with its array of labels.
 
-    Its own method gives each frame a copy, so the ranks' fingerprints would differ.
+    Other frames may share those. Pandas would give each a copy, and so another fingerprint.
     """
     internals: Any = sys.modules.get("pandas._libs.internals")
     if not hasattr(internals, "Block"):  # pandas is not in use, or has other internals
@@ -121,6 +121,9 @@ def _with_shared_placement(value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, internals.Block):
         rebuild, (values, _, *others) = value.__reduce__()
         return rebuild, (values, value.mgr_locs, *others)
+    if type(value) is sys.modules["pandas"].Index and hasattr(value, "_simple_new"):
+        _, (_, arguments), _ = value.__reduce__()
+        return value._simple_new, (arguments["data"], value.name)
     return None
 
 
