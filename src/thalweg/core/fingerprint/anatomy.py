@@ -7,8 +7,10 @@ import copyreg
 import functools
 import inspect
 import io
+import itertools
 import logging
 import os
+import sys
 import weakref
 from collections.abc import Iterable, MappingView
 from types import (
@@ -222,6 +224,8 @@ def _instance(value: Any) -> tuple[str, Parts]:
         return f"compiled {name}", [("__self__", getattr(value, "__self__", None))]
     if kind.__module__ == "multiprocessing.sharedctypes":
         return "shared", [("content", bytes(value.get_obj()))]
+    if kind is itertools.count and sys.version_info >= (3, 14):  # which no longer pickles it
+        return repr(value), ()
 
     # Pickle's protocol is how any object, however it is built, lists its own content.
     reduced = copyreg.dispatch_table.get(kind, lambda v: v.__reduce_ex__(4))(value)
