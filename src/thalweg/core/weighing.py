@@ -12,6 +12,7 @@ from thalweg.core import torch_compat
 from thalweg.core.batches import Layout, first_rows, tensors
 from thalweg.core.models import unwrap
 from thalweg.core.notices import warn
+from thalweg.core.patching import replacing_method
 from thalweg.core.reductions import IGNORED_LABEL, Reductions, Term, observed
 
 Invoke = Callable[..., Any]
@@ -71,15 +72,11 @@ class Weigher:
         """Yield an `invoke` that also adds the loss's terms to `found`."""
         is_eager = invoke is operator.call
         fused = [m for m in self._fused if is_eager and not m.training and "forward" not in vars(m)]
-        for module in fused:  # a hook would switch the fused kernel off too
-            vars(module)["forward"] = partial(_unobserved, module.forward)
-        try:
-            of_lists = layout.kind == "lists" and not self._has_transformers
-            with torch_compat.criteria_seen_by_modes():
-                yield partial(invoke, observed, found, of_lists)
-        finally:
-            for module in fused:
-                del vars(module)["forward"]
+        # Not by a hook, which would switch the fused kernel off too.
+        forwards = {module: partial(_unobserved, module.forward) for module in fused}
+        of_lists = layout.kind == "lists" and not self._has_transformers
+        with replacing_method("forward", forwards), torch_compat.criteria_seen_by_modes():
+            yield partial(invoke, observed, found, of_lists)
 
     def weight(
         self, terms: Sequence[Term], layout: Layout, arguments: Any

@@ -11,10 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 from thalweg.core import models
 from thalweg.core.backups import BufferBackup
+from thalweg.core.patching import replacing_method
 from thalweg.core.seeding import RNGState
 from thalweg.engine.attributes import Attributes
 from thalweg.engine.change_detection import Contents, items_of
-from thalweg.engine.patching import replacing_method
 from thalweg.engine.state import Restore, in_turn
 from thalweg.optim.patterns import matching
 

@@ -12,10 +12,10 @@ from thalweg.core import models, torch_compat
 from thalweg.core.backups import ParameterBackup
 from thalweg.core.batches import clone, cpu_copy, map_leaves, tensors
 from thalweg.core.norms import all_finite
+from thalweg.core.patching import requiring_grad
 from thalweg.engine.change_detection import Contents
 from thalweg.engine.groups import Group
 from thalweg.engine.optimizer_extras import OptimizerExtras
-from thalweg.engine.patching import requiring_grad
 from thalweg.engine.state import Restore, RowFunction, StateRegistry, in_turn
 from thalweg.optim.catalogue import needs_closure
 from thalweg.optim.fused import densify_gradients, direct_adam_step, is_plain_adam

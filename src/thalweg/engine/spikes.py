@@ -82,7 +82,7 @@ class SpikeDetector:
 
     def roll_back(self, step: int, loss: float) -> dict[str, Any]:
         """Return the last good state, or raise if there have been too many spikes."""
-        if self._rollbacks == self._guard.max_rollbacks:
+        if self._rollbacks >= self._guard.max_rollbacks:
             raise FloatingPointError(
                 f"The loss spiked to {loss:.4g} at step {step}, from about "
                 f"{statistics.median(self._losses):.4g}, after {self._rollbacks} rollbacks. Lower "

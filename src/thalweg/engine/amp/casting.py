@@ -16,7 +16,7 @@ from thalweg.core import torch_compat
 from thalweg.core.batches import map_leaves, tensors
 from thalweg.core.dispatch import STEP_METHODS
 from thalweg.core.models import unwrap
-from thalweg.engine.patching import InterceptingCalls, replacing_method
+from thalweg.core.patching import InterceptingCalls, replacing_method
 
 
 class MatMul:

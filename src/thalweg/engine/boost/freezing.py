@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from thalweg.core import models
 from thalweg.core.checks import check_fraction, check_int, known_name
 from thalweg.core.notices import warn
+from thalweg.core.patching import requiring_grad
 from thalweg.core.settings import Settings
 from thalweg.core.torch_compat import BatchNorm
-from thalweg.engine.patching import requiring_grad
 
 _BLOCK_TENSORS = 3
 

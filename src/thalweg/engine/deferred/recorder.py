@@ -18,8 +18,8 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from thalweg.core import torch_compat
+from thalweg.core.patching import InterceptingCalls
 from thalweg.engine.deferred.calls import Call, Version, View, flat, replaced
-from thalweg.engine.patching import InterceptingCalls
 
 LEAST_BYTES = 2**16  # a smaller storage is never freed
 _RECENT = 3  # storages that stay in memory, besides those of the present call

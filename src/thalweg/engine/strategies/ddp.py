@@ -14,9 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from thalweg.core import models, torch_compat
 from thalweg.core.batches import PaddingBatch, clone
 from thalweg.core.norms import all_finite, densify, gradients_of
+from thalweg.core.patching import requiring_grad
 from thalweg.core.scores import Score
 from thalweg.engine.boost.adasum import Nodes
-from thalweg.engine.patching import requiring_grad
 from thalweg.engine.state import ForwardSnapshot
 from thalweg.engine.strategies.base import Components
 from thalweg.engine.strategies.distributed import Distributed, LossModule, score_through

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from thalweg.core import torch_compat
 from thalweg.core.models import plain_name, unwrap
 from thalweg.core.norms import widened
+from thalweg.core.patching import replacing_method
 from thalweg.core.torch_compat import BatchNorm
-from thalweg.engine.patching import replacing_method
 
 
 class SyncBatchNorm:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from thalweg.core import torch_compat
-from thalweg.engine.patching import requiring_grad
+from thalweg.core.patching import requiring_grad
 
 
 class UnusedParameters:

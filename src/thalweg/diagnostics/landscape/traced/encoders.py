@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 from thalweg.core import torch_compat
+from thalweg.core.patching import replacing_method
 from thalweg.diagnostics.landscape.traced.program import TraceError
 
 
@@ -34,15 +35,11 @@ def as_single_calls(model: nn.Module, *, layers_too: bool) -> Iterator[None]:
 
     chosen = [m for m in model.modules() if is_chosen(m) and "forward" not in vars(m)]
     # A hook or a layer of the user's within it may read any weight of the model.
-    owners = [module if _is_all_torch(module) else model for module in chosen]
+    owners = {module: module if _is_all_torch(module) else model for module in chosen}
     # Not by a hook, which would switch the fused kernel off too.
-    for module, owner in zip(chosen, owners, strict=True):
-        vars(module)["forward"] = partial(_forward, module, module.forward, owner)
-    try:
+    forwards = {m: partial(_forward, m, m.forward, owner) for m, owner in owners.items()}
+    with replacing_method("forward", forwards):
         yield
-    finally:
-        for module in chosen:
-            del vars(module)["forward"]
 
 
 def _is_all_torch(module: nn.Module) -> bool:
