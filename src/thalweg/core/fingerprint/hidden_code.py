@@ -33,8 +33,8 @@ def dissect(value: Any) -> tuple[str, Parts] | None:
         return _scripted(module)
     if isinstance(value, functools.singledispatchmethod):
         return "dispatching method", [("dispatcher", value.dispatcher)]
-    if type(value).__module__ == "functools" and (held := _bound_dispatcher(value)):
-        return "bound dispatching method", [("method", held)]
+    if type(value).__module__ == "functools" and _is_bound_dispatcher(value):  # from Python 3.14
+        return "bound", [("method", _dispatching_parts(value, vars(value).values()))]
     if isinstance(value, torch.library.CustomOpDef):  # type: ignore[attr-defined]
         return f"operator {value!r}", [("kernel", f) for f in _functions_in(vars(value).values())]
     if isinstance(value, np.ufunc) and (inner := _functions_in(gc.get_referents(value), depth=0)):
@@ -56,11 +56,16 @@ def missed_in(value: Any) -> Parts:
     return ()
 
 
-def _bound_dispatcher(value: Any) -> list[Any]:
-    """Return what a bound `singledispatchmethod` holds. Before Python 3.14 that is a closure."""
-    held = [*getattr(value, "__dict__", {}).values()]
-    has_dispatcher = any(isinstance(one, functools.singledispatchmethod) for one in held)
-    return [one for one in held if not isinstance(one, FunctionType)] if has_dispatcher else []
+def _is_bound_dispatcher(value: Any) -> bool:
+    """Tell what an object returns for its `singledispatchmethod`."""
+    owner = getattr(getattr(value, "register", None), "__self__", None)
+    return isinstance(owner, functools.singledispatchmethod)
+
+
+def _dispatching_parts(bound: Any, held: Iterable[Any]) -> list[Any]:
+    """Return the `singledispatchmethod`, with the object that it is bound to."""
+    method, parts = bound.register.__self__, [p for p in held if not isinstance(p, FunctionType)]
+    return parts if any(part is method for part in parts) else [*parts, method]
 
 
 def _is_users(value: Any) -> bool:
@@ -102,10 +107,11 @@ def _behind_wrapper(wrapper: FunctionType) -> Parts:
                 yield "registered", (kind, function)
         return
     closure = code.closure_of(wrapper).values()
+    if _is_bound_dispatcher(wrapper):
+        yield "method", _dispatching_parts(wrapper, closure)
+        return
     for held in closure:
-        if isinstance(held, functools.singledispatchmethod):
-            yield "method", [*closure]  # with the object that it is bound to
-        elif held is not wrapped and _is_users(held):
+        if held is not wrapped and _is_users(held):
             yield "argument", held
         elif isinstance(held, torch.autocast):
             yield "autocast", (held.device, held.fast_dtype, vars(held).get("_enabled"))
