@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import re
 import sys
 
 import pytest
@@ -98,12 +99,10 @@ def pytest_runtest_call():
     """Of the versions in `make matrix`, the lowest cannot shard, and the newest cannot script."""
     try:
         return (yield)
-    except (AssertionError, ValueError) as error:
+    except (AssertionError, AttributeError, ValueError) as error:
         if torch.__version__ < "2.13" and "shard=True needs a newer torch" in str(error):
             pytest.skip("needs a torch that can shard")
-        raise
-    except AttributeError as error:
-        if error.obj is torch.jit and error.name in ("script", "trace"):
+        if re.search(r"'torch\.jit' has no attribute '(script|trace)'", str(error)):
             pytest.skip("needs TorchScript, as PyTorch Geometric does too")
         raise
 
