@@ -1,6 +1,7 @@
 """Change what a job reads, and compare its result with that of a job which has no earlier run."""
 
 import argparse
+import json
 import os
 import shutil
 import sqlite3
@@ -344,6 +345,36 @@ def test_files_beside_the_runs_are_watched(capsys):
     write_hdf5(edited())
     assert train_on(read_hdf5, root="data/runs").steps_trained == 6
     assert "in the file data/part-2.h5" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", [list, set, dict.fromkeys, np.array])
+@pytest.mark.parametrize("name", ["log", "notes.txt"])
+def test_a_word_of_a_vocabulary_that_names_a_file_makes_no_input_of_the_folder(capsys, name, kind):
+    words = kind([name, ".", "..", "./", "out.txt", *(f"w{n}" for n in range(995))])
+
+    def read(index):
+        return read_hdf5(index) * (len(words) / 1000)
+
+    write_hdf5(X)
+    Path(name).touch()
+    train_on(read)
+    Path("out.txt" if name == "log" else "out.png").touch()
+    assert train_on(read).steps_trained == 0
+    assert "again" not in capsys.readouterr().err
+
+
+def test_a_file_counts_that_is_named_only_in_a_long_list(tmp_path):
+    write_hdf5(X)
+    paths = [str(tmp_path / f"data/part-{index % 24 // 8}.h5") for index in range(1200)]
+
+    def read(index):
+        with h5py.File(paths[index]) as file:
+            return file["x"][index % 8]
+
+    watched = (train_on(read).path / "inputs.jsonl").read_text()
+    assert all(json.dumps(path) in watched for path in paths[:24])
+    write_hdf5(edited())
+    assert_is_trained_anew(partial(train_on, read))
 
 
 def test_outputs_that_only_the_script_names_and_other_threads_read_are_no_inputs(capsys):

@@ -104,8 +104,8 @@ class Survey:
         suffixes = tuple({found[0] for text in texts if (found := _SUFFIX.search(text))})
         yield from (("named", path.name) for path in Path().iterdir() if path.suffix in suffixes)
         for texts in ([*self._texts][_MANY:], *map(_texts_in, self._collections)):
-            if read.isdisjoint(texts) and any(map(os.path.isfile, texts[:_MANY])):
-                yield from (("named", text) for text in texts if "." in text or os.sep in text)
+            if read.isdisjoint(texts) and any(map(_is_file, texts[:_MANY])):
+                yield from (("named", text) for text in filter(_looks_like_path, texts))
 
     def _modules(self) -> Iterator[str]:
         """Yield the files of the user's imported modules that code may fetch by name."""
@@ -227,4 +227,10 @@ def _leaves(values: Iterable[Any], depth: int = 3) -> Iterator[Any]:
 
 
 def _is_file(item: Any) -> bool:
-    return isinstance(item, str | os.PathLike) and os.path.isfile(item)  # noqa: PTH113
+    is_text = isinstance(item, str | os.PathLike)
+    return is_text and _looks_like_path(os.fsdecode(item)) and os.path.isfile(item)  # noqa: PTH113
+
+
+def _looks_like_path(text: str) -> bool:
+    """A vocabulary's "log" may be a file's name by chance, and its ".." is always a folder's."""
+    return ("." in text or os.sep in text) and any(map(str.isalnum, text))
