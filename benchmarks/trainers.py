@@ -79,13 +79,13 @@ def thalweg(
     *,
     precision: str = "fp32",
     mlflow: str | None = None,
-    devices: int = 1,
     compile: bool = False,
+    **options: Any,
 ) -> None:
     recipe = tw.Recipe(epochs=epochs, clip=1.0, precision=precision, compile=compile)
     trackers = [tw.trackers.MLflow(mlflow)] if mlflow else []
     with tempfile.TemporaryDirectory() as root:
-        tw.fit(net, loss, train, recipe, root=root, trackers=trackers, devices=devices)
+        tw.fit(net, loss, train, recipe, root=root, trackers=trackers, **options)
 
 
 def lightning(net: Factory, train: DataLoader[Any], epochs: int) -> None:

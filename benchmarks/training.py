@@ -3,7 +3,7 @@
 Thalweg runs with all its defaults: the overflow guard, a row of metrics for each step,
 checkpoints, snapshots and histograms. Each round runs every trainer in turn, so that a slow spell
 of the machine falls on all of them, and each figure is the median of the rounds' ratios, with their
-range. It takes about twenty-five minutes on two cores.
+range. It takes about twenty minutes on two cores.
 """
 
 import argparse
@@ -96,7 +96,10 @@ def main() -> None:
 
     augmented = DataLoader(Augmented(images), 128, shuffle=True)
     case("MLP, tensors in memory", (mlp, whole, 3), plain, TRAINERS)
-    case("MLP, a short job", (mlp, loader(12_800), 1), plain, TRAINERS)
+    short = mlp, loader(12_800), 1
+    case("MLP, a short job", short, plain, TRAINERS)
+    storing_less = {"Thalweg": partial(thalweg, checkpoints=2, snapshots=0, histograms=0)}
+    case("MLP, a short job that stores only its end", short, plain, storing_less)
     case("MLP, augmented", (mlp, augmented, 3), plain, TRAINERS)
     for title, job in convolutional.items():
         case(title, job, plain, TRAINERS)
