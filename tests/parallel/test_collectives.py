@@ -43,7 +43,7 @@ class Idle:
 
 def sent_per_step(model=mlp, reads=False, recipe=None, **options):
     """Return how often a rank pickles, and its collectives as torch's profiler sees them."""
-    watch, counts = profile(), {}
+    watch, counts = profile(acc_events=True), {}
     with mock.patch("pickle.dumps", wraps=pickle.dumps) as dumps:
 
         def hook(result):

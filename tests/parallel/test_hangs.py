@@ -210,6 +210,7 @@ def test_sigterm_to_a_rank_that_waits_for_anothers_worker_saves_the_step(start, 
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="needs a torch that can shard")
 def test_a_sharded_job_saves_its_step_although_a_worker_is_stuck(start):
     ranks = start("--at", "train-30", "--rank", 1, size=2, loader={"num_workers": 1}, shard=True)
     terminate_when_stuck(ranks[1], 3)

@@ -75,7 +75,7 @@ def unbroken(cluster):
 
 def outputs(ranks):
     ended = [rank.wait() for rank in ranks]
-    assert [one.code for one in ended] == [0, 0], [one.err for one in ended]
+    assert [one.code for one in ended] == [0, 0], "".join(one.err for one in ended)
     assert ended[0].out == ended[1].out
     return ended[0].out
 

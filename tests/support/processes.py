@@ -30,8 +30,8 @@ class Ended:
     err: str
 
     def __post_init__(self):
-        # Torch 2.10 prints this for each process group.
-        self.out = re.sub(r"\[Gloo\] Rank \d+ is connected .*\n", "", self.out)
+        # Torch 2.10 prints this for each process group, and two ranks may mix their lines.
+        self.out = re.sub(r"(\[Gloo\] Rank| is connected to \d+ peer ranks).*\n", "", self.out)
 
 
 class Started:
